@@ -1,5 +1,5 @@
 #!/bin/bash
-# Every command that a finding about a container offers removes that finding.
+# Checks that every command suggested by a finding about a container resolves that finding.
 # slow: 180 s
 # shellcheck disable=SC2016,SC2034 # `advice` expands its setup
 # shellcheck source=lib/all.sh
@@ -89,7 +89,7 @@ advice rule-without-effect 'rule "OUT ACCEPT -dest 10.0.0.0/24 -p tcp -dport 80,
 advice rule-without-effect 'rule "IN HTTP(ACCEPT) -source 192.168.10.20"'
 advice quarantined 'ok agentguard quarantine 101'
 
-step "Two waivers, pasted one after the other, both count"
+step "Two waivers that are pasted in sequence both apply"
 has 'lxc.cgroup2.devices.allow: c 10:200 rwm' 'lxc.mount.entry: /dev/net/tun dev/net/tun none bind,create=file,optional'
 exits 1 agentguard check 101
 ok bash -ec "$(grep -o 'agentguard set .*' <<<"$out")"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Every command that a finding about the node offers removes that finding.
+# Checks that every command suggested by a finding about the node resolves that finding.
 # slow: 55 s
 # shellcheck disable=SC2016,SC2034 # `advice` expands its setup
 # shellcheck source=lib/all.sh

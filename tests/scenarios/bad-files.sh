@@ -1,5 +1,5 @@
 #!/bin/bash
-# Damaged files get a clear message, and change nothing.
+# Checks that damaged files produce a clear error and change nothing.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -37,12 +37,12 @@ printf '[defaults]\n# caf\xe9\n' >$policy_file
 cleanly_refused agentguard.toml UTF-8
 oversized $policy_file
 
-step "Firewall files that are oversized"
+step "Oversized firewall files"
 oversized $firewall
 policy <<<'admins = ["192.168.10.20"]'
 oversized $cluster_fw
 
-step "An empty policy file is fine, and so is one with a BOM and CRLF"
+step "An empty policy file is accepted, as is one with a BOM and CRLF line endings"
 : >$policy_file
 start 101
 printf '\xef\xbb\xbf[container.101]\r\nallow = ["192.168.10.20:11434"]\r\n' >$policy_file
@@ -50,7 +50,7 @@ restart 101
 gets_through 101 lan_ollama
 stop 101
 
-step "Notes in any encoding are fine, and decide nothing"
+step "Notes in any encoding are accepted, and do not affect the policy"
 cp $config /tmp/good.conf
 printf '#caf\xe9 \xff\xfe %%E2%%82\n#unprivileged: 0\n' | cat - /tmp/good.conf >$config
 ok agentguard check 101
@@ -58,7 +58,7 @@ start 101
 confined 101
 stop 101
 
-step "An empty VMID.fw is filled, and foreign bytes in one are kept"
+step "An empty VMID.fw is populated, and unrelated bytes in the file are preserved"
 : >$firewall
 start 101
 ok grep agentguard $firewall
@@ -76,7 +76,7 @@ exits 1 agentguard datacenter check --from 192.168.20.30
 says cluster.fw:2
 rm $cluster_fw
 
-step "A container's config that is empty, rubbish or missing"
+step "A container config that is empty, invalid or missing"
 : >$config
 fails agentguard 101 pre-start
 says 101.conf

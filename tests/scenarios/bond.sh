@@ -1,5 +1,5 @@
 #!/bin/bash
-# A container on a bridge whose port is a bond.
+# Tests a container on a bridge whose port is a bond.
 # needs: vm
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -17,7 +17,7 @@ bridge_on bond0
 eventually "the first link is active" is_active eno2
 create 101 --net0 "$(static_nic 101)"
 
-step "The guard closes the LAN"
+step "The guard blocks the LAN"
 start 101
 gets_through 101 "${sample_probes[@]}"
 guard 101
@@ -25,7 +25,7 @@ restart 101
 online 101
 blocked 101 "${sample_probes[@]}"
 
-step "After a failover it is online, and as confined"
+step "After a failover, the container is online and still confined"
 ok ip -n switch link set eno2 down
 eventually "the second link is active" is_active eno3
 online 101

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The node reboots: a container that needs the service starts with the other guests.
+# Reboots the node, and checks that a container that needs the service starts with the other guests.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -21,7 +21,7 @@ policy <<<$'[defaults]\negress = "allowlist"\ndomains = ["www.example.org"]'
 create 101
 guard 101
 
-step "Without the service, its start would say so"
+step "Without the service, the start reports that the service is not running"
 ok systemctl stop agentguard
 attempt pct start 101
 says 'not running'

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Closing, cutting and `disable` work, whatever else is wrong with the policy.
+# Checks that `revoke`, `quarantine` and `disable` work despite errors in the policy.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -32,7 +32,7 @@ for mistake in 'alow = []' $'[defaults]\nkeep = 0' $'[container.102]\nallow = ['
     mend
 done
 
-step "If its own section is not TOML, the port closes all the same, and revoke says for how long"
+step "If the container's section is invalid TOML, revoke still closes the port and reports for how long"
 policy <<<"$(cat /tmp/good)"$'\ndeny = ['
 exits 1 agentguard revoke 101 10.0.0.20 --json
 found not-saved
@@ -44,13 +44,13 @@ blocked 101 lan_ollama public_host
 policy </tmp/good
 ok agentguard release 101
 
-step "disable gives back the hookscript"
+step "disable restores the previous hookscript"
 policy <<<"$(cat /tmp/good)"$'\n[defaults\n'
 ok agentguard disable 101
 same "its hookscript" "$(setting 101 hookscript)" local:snippets/mine.sh
 unconfined 101
 
-step "If that cannot be read, disable names it"
+step "If the previous hookscript cannot be read from the policy, disable reports that"
 policy </tmp/good
 ok agentguard enable 101
 policy <<<"$(cat /tmp/good)"$'\ndeny = ['

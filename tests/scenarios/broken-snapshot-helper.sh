@@ -1,5 +1,5 @@
 #!/bin/bash
-# No snapshot, no start, unless the policy says best-effort.
+# Checks that a container does not start without a snapshot, unless snapshots are best-effort.
 # slow: 120 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -9,7 +9,7 @@ create 101
 guard 101
 before=$(node_state)
 
-step "The helper fails: its own words reach the task log"
+step "The helper fails, and its error message appears in the task log"
 replace $helper 'echo "the pool is on fire" >&2; exit 1'
 refused 101 snapshot 'the pool is on fire'
 same "the node" "$(node_state)" "$before"
@@ -28,7 +28,7 @@ step "The storage has a snapshot of that name that the config lacks"
 replace $helper 'echo "cannot create snapshot: dataset already exists" >&2; exit 1'
 refused 101 'agentguard-base that the config lacks'
 
-step "best-effort starts, and says that there is no snapshot"
+step "With best-effort, the container starts with a warning about the missing snapshot"
 replace $helper 'echo "the pool is on fire" >&2; exit 1'
 policy <<<$'[defaults]\nsnapshots = "best-effort"'
 start 101
@@ -36,14 +36,14 @@ says 'the pool is on fire'
 stop 101
 rm $policy_file
 
-step "The helper is fine, and the storage fails under it"
+step "The helper works, but the storage fails"
 restore $helper
 btrfs=$(command -v btrfs)
 replace "$btrfs" "case \"\$*\" in *snapshot*) exit 1 ;; esac; exec $btrfs.real \"\$@\""
 refused 101 snapshot
 same snapshots "$(snapshots_of 101)" ''
 
-step "All is well again"
+step "The start succeeds once the faults are removed"
 restore "$btrfs"
 start 101
 same snapshots "$(snapshots_of 101)" agentguard-base

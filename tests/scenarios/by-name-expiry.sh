@@ -1,5 +1,5 @@
 #!/bin/bash
-# A download outlives its record, and an address that is not used expires.
+# Checks that a download continues after its DNS record expires, and that an unused address expires.
 # slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -21,7 +21,7 @@ SCRIPT
 chmod +x /tmp/trickle
 ip netns exec internet socat TCP-LISTEN:8080,reuseaddr EXEC:/tmp/trickle &
 
-step "A download, an idle session, a UDP flow, and a lookup that leads to nothing"
+step "A download, an idle session, a UDP flow, and a lookup with no connection"
 resolves 101 api.example.org 198.51.100.11
 reaches 101 internet 198.51.100.11:80
 resolves 101 alias.example.org 198.51.100.12
@@ -33,7 +33,7 @@ download=$!
 eventually "the download has begun" grep -q more /tmp/download
 reaches 101 internet 198.51.100.10:80
 
-step "The records' 5 s and the minute of grace pass"
+step "The TTL of 5 s and the one-minute grace period expire"
 sleep 60
 any_admitted() { grep -q 198.51 <<<"$(nft list set netdev agentguard c101_admitted)"; }
 eventually "no address is admitted" not any_admitted
@@ -45,5 +45,5 @@ touch /tmp/finish
 holds "the download succeeds" wait $download
 holds "all of it arrived" grep -q 'the end' /tmp/download
 
-step "A new lookup admits it again"
+step "A new lookup allows the address again"
 fetches 101 http://api.example.org/

@@ -1,5 +1,5 @@
 #!/bin/bash
-# egress = "allowlist": only the listed names resolve, and only their addresses pass.
+# Tests egress = "allowlist". Only the listed names resolve, and only their addresses are reachable.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -28,7 +28,7 @@ guard 101
 restart 101
 says 'internet by name'
 
-step "An address passes from the moment that its answer arrives"
+step "An address is reachable as soon as the DNS answer arrives"
 cannot_reach 101 internet 198.51.100.10:80
 fetches 101 https://www.example.org/
 reaches 101 internet 198.51.100.10:80
@@ -50,13 +50,13 @@ dns-record many.example.org $(seq -f 203.0.113.%g 100 199)
 inside 101 'dig +noedns many.example.org'
 says 'Truncated, retrying in TCP' 'ANSWER: 64'
 
-step "Addresses follow DNS"
+step "The allowed addresses follow DNS changes"
 dns-record www.example.org 203.0.113.10
 fetches 101 http://www.example.org/
 reaches 101 internet 203.0.113.10:80
 dns-record www.example.org 198.51.100.10
 
-step "DNS is no way out, through any resolver"
+step "DNS cannot be used as a tunnel through any resolver"
 holds "allowed names reach the resolver" upstream_saw a.b.wild.example.org
 for server in '' @192.168.10.1 @198.51.100.53 '@198.51.100.53 +tcp' @192.168.10.20; do is_denied 101 secret.example.com "$server"; done
 is_denied 101 'secret\\.wild.example.org'
@@ -70,7 +70,7 @@ for server in 192.168.10.1 198.51.100.53 198.51.100.10; do log_shows 101 "blocke
 blocked 101 router_dns lan_dns lan_dns_tcp
 cannot_reach 101 internet 198.51.100.10:853
 
-step "A name has one line with its search-domain variants, and routine lookups have none"
+step "A name and its search-domain variants share one log line, and routine lookups are not logged"
 inside 101 'curl -sS http://pkg.example.net/; dig -x 192.168.10.20; dig ct101; dig pkg.example.net.lan; dig own.example.net.example.org'
 log_shows 101 'allow 101 own.example.net.example.org$'
 ok agentguard log 101
@@ -78,12 +78,12 @@ says 'allow 101 pkg.example.net$' 'pkg.example.net.lan +lan is taken for a searc
 omits 'allow 101 pkg.example.net\.|pkg.example.net.example.org|arpa|lookup +ct101'
 ok agentguard explain 101 mcp-proxy.anthropic.com
 
-step "An allowed name with a local address opens nothing"
+step "An allowed name that resolves to a local address grants no access"
 resolves 101 lanhost.example.org 192.168.10.20
 cannot_reach 101 lanhost 192.168.10.20:80
 log_shows 101 '192.168.10.20:80/tcp +lanhost.example.org .*allow 101 192.168.10.20:80/tcp'
 
-step "Whatever resolv.conf says, after the guest's own flush, and after a reboot from inside"
+step "Filtering works with any resolv.conf, after a flush in the guest, and after a reboot from inside"
 for line in 'options use-vc' 'nameserver 127.0.0.53' 'nameserver 203.0.113.99'; do
     inside 101 "echo '$line' >/etc/resolv.conf; curl -sS --max-time 10 http://www.example.org/"
     says 'hello from internet'
@@ -94,7 +94,7 @@ reboot_inside 101
 cannot_reach 101 internet 198.51.100.12:80
 fetches 101 http://www.example.org/
 
-step "A network inside the container, as Docker makes"
+step "A nested network in the container, such as Docker creates"
 ip netns add nested
 in-netns-of 101 ip link add docker0 up type veth peer name eth0 netns /run/netns/nested
 in-netns-of 101 ip address add 172.17.0.1/16 dev docker0
@@ -103,7 +103,7 @@ ok ip netns exec nested dig +short @192.168.10.1 www.example.org
 says 198.51.100.10
 ip netns delete nested
 
-step "allow and revoke take names; revoking one cuts its connections and no others"
+step "allow and revoke accept names, and revoking a name drops only its connections"
 exits 1 agentguard explain 101 api.example.org
 is_denied 101 api.example.org
 log_shows 101 'lookup +api.example.org .*agentguard allow 101 api.example.org'
@@ -125,14 +125,14 @@ says 'no preset @nonesuch'
 exits 2 agentguard allow 101 api.example.org:0
 says 'bad port'
 
-step "A flush of the node's rules loses no admitted address"
+step "Learned addresses survive a flush of the node's ruleset"
 delete_rules
 await_confined 101
 carries www
 reaches 101 internet 198.51.100.10:80
 cannot_reach 101 internet 198.51.100.11:80
 
-step "With the service down there are no new destinations, and a start says why"
+step "While the service is stopped, no new destination is allowed, and a start reports why"
 ok systemctl stop agentguard
 carries www
 inside 101 'dig +tries=1 +time=1 alias.example.org'
@@ -144,6 +144,6 @@ cannot_reach 101 internet 198.51.100.10:80
 ok systemctl start agentguard
 fetches 101 http://www.example.org/
 
-step "A stop leaves nothing of it"
+step "Stopping the container removes all of its state"
 stop 101
 eventually "the resolver has ended" not resolver_pid

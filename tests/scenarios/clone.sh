@@ -1,5 +1,5 @@
 #!/bin/bash
-# `clone` and `destroy`.
+# Tests `clone` and `destroy`.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -23,7 +23,7 @@ in_guest 101 'echo later >/root/state'
 ok pct set 101 --protection 1
 take_stock
 
-step "A copy has its source's base and policy, and an identity of its own"
+step "A copy has the base and policy of its source, and its own identity"
 changes_nothing ok agentguard clone source --dry-run
 ok agentguard clone source --json
 json '.vmid == 100 and .hostname == "source-100" and .linked and any(.findings[]; .id == "copy-address")'
@@ -46,13 +46,13 @@ changes_nothing one_line 'every address of --ip is in use' agentguard clone sour
 changes_nothing one_line 'gateway in that subnet' agentguard clone source --ip 10.1.1.5/24
 changes_nothing one_line 'VMID 110 is in use' agentguard clone source 110
 
-step "create looks at the address too"
+step "create also checks the address"
 authorize_admin
 changes_nothing one_line 'address of this node' "${create_sandbox[@]}" --ip 192.168.10.5/24
 changes_nothing ok "${create_sandbox[@]}" --ip 192.168.10.52/24 --gw 192.168.1.1 --dry-run
 says 'CT 110 has the address' 'outside the subnet'
 
-step "A NIC that has changed since the base is told of"
+step "A NIC that has changed since the base is reported"
 ok pct set 101 --net0 "$(setting 101 net0),mtu=1400"
 ok agentguard clone source --dry-run
 says 'different .net0. than its base' 'agentguard snapshot 101 --base'
@@ -60,7 +60,7 @@ new_base 101
 ok agentguard clone source --dry-run
 omits 'than its base'
 
-step "destroy refuses first"
+step "destroy checks its preconditions before it changes anything"
 create 120
 changes_nothing one_line 'not guarded' agentguard destroy 120 --yes
 ok pct destroy 120
@@ -72,7 +72,7 @@ changes_nothing one_line quarantined agentguard destroy 100 --yes
 changes_nothing one_line quarantined agentguard clone 100
 ok agentguard release 100
 
-step "It takes the section and the rules with it"
+step "destroy removes the policy section and the rules"
 ok agentguard destroy source-100 --yes
 ok agentguard destroy second --yes
 nothing_is_left

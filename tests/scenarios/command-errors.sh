@@ -1,5 +1,5 @@
 #!/bin/bash
-# The admin's commands under mistakes, failures and haste.
+# Tests the admin commands with invalid input, failures and concurrent use.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -28,7 +28,7 @@ create 102
 start 101
 ok agentguard enable 101
 
-step "Twenty allows at once lose no entry, and no comment"
+step "Twenty concurrent allow commands lose no entry or comment"
 policy <<<'# Ask Kim first.'
 pids=()
 for port in {8001..8020}; do
@@ -44,7 +44,7 @@ json '.containers[0] | .kernel == "confined" and (.doors | length) == 20'
 notes_say 101 'and 8 more'
 nothing_locked 101
 
-step "The wrong guest gets one clear line"
+step "An unsuitable guest produces a one-line error"
 plant_guest pve1/qemu-server/200.conf <<<'memory: 512'
 plant_guest pve2/lxc/300.conf <<<$'hostname: away\nhookscript: local:snippets/agentguard\nunprivileged: 1'
 each_says 'there is no container 999' 999 "${everything[@]}" status
@@ -56,12 +56,12 @@ one_line 'in use' "${create_sandbox[@]}" 200
 ok agentguard status
 says '^300 +away +on pve2 +unknown'
 
-step "A guest that has only just appeared is known, although the kernel caches pmxcfs's list"
+step "A newly created guest is found, although the kernel caches the guest list of pmxcfs"
 plant_guest pve2/lxc/301.conf <<<'hookscript: local:snippets/agentguard'
 ok agentguard status
 says '^301 '
 
-step "So does a locked container, which can still have a door closed"
+step "A locked container produces a one-line error, but access can still be revoked"
 ok pct set 101 --lock backup
 each_says 'locked \(backup\).*pct unlock 101' 101 "${through_pct[@]}"
 ok agentguard revoke 101 192.168.10.20
@@ -70,7 +70,7 @@ exits 1 agentguard explain 101 192.168.10.20:8001
 ok pct unlock 101
 eventually "the service has caught up on its Notes" grep -q 'LAN%3A nothing' /etc/pve/lxc/101.conf
 
-step "So do a bad value, a user who is not root, and a machine without Proxmox"
+step "A bad value, a non-root user and a machine without Proxmox each produce a one-line error"
 each_says '192.168.10.20/24' 101 'allow 192.168.10.20/24'
 each_says 'port' 101 'allow 192.168.10.20:70000'
 each_says 'no complete snapshot' 101 'rollback yesterday --yes'
@@ -81,7 +81,7 @@ for command in status doctor 'enable 101' 'create --no-verify' 'datacenter enabl
         "cp /usr/sbin/agentguard /tmp; mount -t tmpfs none /etc/pve; mount -t tmpfs none /usr/sbin; /tmp/agentguard $command"
 done
 
-step "A stray word is neither stored nor skipped"
+step "A stray argument is neither stored nor ignored"
 each_says 'is a protocol' 101 'allow 192.168.10.20 udp' 'revoke 192.168.10.20 udp' 'allow --inbound 53 udp'
 each_says 'range of addresses' 101 'allow 192.168.10.30-40' 'set --allow 192.168.10.30-40'
 each_says '@claude' 101 'allow claude' 'explain claude' 'set --domains claude'
@@ -107,10 +107,10 @@ restore /usr/sbin/pct
 holds "the first step came through the pipe early" grep -q '^done: take snapshot' /tmp/so-far
 same "repeated lines" "$(sort /tmp/piped | uniq -d)" ''
 
-step "Nothing is destroyed without a yes"
+step "Nothing is destroyed without confirmation"
 each_says 'add --yes' 101 rollback 'snapshot --base' 'snapshots --clear'
 
-step "On a terminal it asks, shows its progress, and uses colour"
+step "On a terminal, commands prompt, show progress and use colour"
 # on_terminal STATUS ANSWER COMMAND
 on_terminal() { exits "$1" env TERM=xterm sh -c "echo $2 | script --quiet --return --command '$3' /dev/null"; }
 changes_nothing on_terminal 2 n 'agentguard snapshot 101 --base'
@@ -120,7 +120,7 @@ says $'\e\\[32mthe present state' $'take snapshot .*\e\\[2K'
 ok agentguard snapshot 101
 omits $'\e'
 
-step "A dry run names its steps and takes none"
+step "A dry run lists its steps without performing them"
 for command in disable 'allow 10.0.0.20' 'revoke --inbound 22' snapshot 'snapshot --base' 'snapshots --clear' rollback quarantine; do
     read -ra words <<<"$command"
     changes_nothing ok agentguard "${words[0]}" 101 "${words[@]:1}" --dry-run --json
@@ -129,7 +129,7 @@ done
 changes_nothing ok "${create_sandbox[@]}" --dry-run
 says '^would create CT 100'
 
-step "A revoke that leaves the door open says so"
+step "revoke warns if the target is still reachable"
 ok agentguard allow 101 10.0.0.0/24
 exits 1 agentguard revoke 101 10.0.0.20 --json
 found still-open

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A change that fails halfway is undone, or says what remains.
+# Checks that a change that fails partway is rolled back, or reports what remains.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -12,7 +12,7 @@ break_pct() { replace $pct "case ' $* ' in *\" \$1 \"*) echo 'out of luck' >&2; 
 
 no_volumes() { same "the volumes of CT $1" "$(find /srv/pool/images -mindepth 2 -maxdepth 2 -path "*/$1/*")" ''; }
 
-step "create checks what it can before it makes anything"
+step "create validates its input before it creates anything"
 changes_nothing one_line 'no public SSH key' "${create_sandbox[@]}" --ssh-key /etc/hostname
 authorize_admin
 changes_nothing one_line 'cannot snapshot' "${create_sandbox[@]}" --storage local
@@ -31,7 +31,7 @@ one_line 'CT 100 remains, until .pct destroy 100' "${create_sandbox[@]}"
 restore $pct
 ok pct destroy 100
 
-step "The ports of a VMID's earlier owner are not handed on"
+step "A new container does not inherit the ports of an earlier container with its VMID"
 policy <<<$'[container.100]\nallow = ["10.0.0.20"]'
 ok "${create_sandbox[@]}" --dry-run --json
 json '.vmid == 101'
@@ -46,7 +46,7 @@ if [ "$NODE_KIND" = stand-in ]; then
     says 'done: download debian-12-standard' '^ssh root@'
     omits probes
 
-    step "A failed update of the template list is no success, though pveam exits with 0"
+    step "A failed update of the template list is an error, although pveam exits with status 0"
     rm /var/lib/vz/template/cache/*
     # shellcheck disable=SC2016 # the mock expands it
     replace /usr/bin/pveam '[ "$1" = update ] || exec "$0.real" "$@"; echo "update failed - see its log" >&2'
@@ -56,7 +56,7 @@ if [ "$NODE_KIND" = stand-in ]; then
     restore /usr/bin/pveam
 fi
 
-step "An enable that fails halfway leaves it confined, says how far it got, and can be repeated"
+step "An enable that fails partway leaves the container confined, reports its progress, and can be repeated"
 create 101
 start 101
 unconfined 101
@@ -64,7 +64,7 @@ break_pct snapshot
 one_line 'cannot take snapshot agentguard-base: .*out of luck.*done and stay: confine it now' agentguard enable 101
 confined 101
 
-step "A quarantine cuts the traffic whatever else fails"
+step "A quarantine blocks traffic even if its other steps fail"
 gets_through 101 public_host
 ok agentguard quarantine 101
 says 'warning: could not take snapshot'
@@ -78,7 +78,7 @@ one_line 'agentguard release 101' agentguard snapshot 101 --base
 same "its snapshots" "$(snapshots_of 101)" ''
 holds "it is frozen" is_frozen 101
 
-step "It is frozen again after a thaw, even one while the service was down"
+step "A thawed container is frozen again, even if it was thawed while the service was stopped"
 ok systemctl stop agentguard
 thaw 101
 holds "it is thawed" not is_frozen 101
@@ -91,7 +91,7 @@ ok agentguard enable 101
 same "its snapshots" "$(snapshots_of 101)" agentguard-base
 
 if [ "$NODE_KIND" = stand-in ]; then
-    step "A quarantine needs no quorum, and still holds when that is back"
+    step "A quarantine works without quorum, and persists when quorum returns"
     ok mount --internal-only --options remount,ro /etc/pve
     ok agentguard quarantine 101
     blocked 101 public_host
@@ -105,7 +105,7 @@ if [ "$NODE_KIND" = stand-in ]; then
     ok agentguard snapshot 101 --base
 fi
 
-step "The old base goes only once the storage has shown that it can take a new one"
+step "The old base is deleted only after the storage has proved that it can take a new snapshot"
 break_pct snapshot
 changes_nothing one_line 'out of luck' agentguard snapshot 101 --base --yes
 restore $pct

@@ -1,5 +1,5 @@
 #!/bin/bash
-# What `datacenter enable` refuses and warns of, and what `confirm` takes for proof.
+# Tests the checks of `datacenter enable`, and the connections that `confirm` accepts as proof.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -14,20 +14,20 @@
 as_admin=(ip netns exec admin ssh root@192.168.10.5)
 prepare_trial
 
-step "It refuses to lock the admin out of this node"
+step "datacenter enable refuses to lock the admin out of this node"
 changes_nothing exits 1 "${as_admin[@]}" agentguard datacenter enable
 says 'stays off' 'agentguard datacenter allow 192.168.20.30'
 ok agentguard datacenter allow 192.168.20.30
 cp $cluster_fw /tmp/allowed.fw
 
-step "Or of another"
+step "datacenter enable refuses to lock the admin out of another node"
 cluster_with pve2=192.168.10.20
 printf '[RULES]\nIN DROP -source 192.168.20.0/24\n' >/etc/pve/nodes/pve2/host.fw
 changes_nothing exits 1 "${as_admin[@]}" agentguard datacenter enable
 says 'on node pve2, .*192.168.20.30' /etc/pve/nodes/pve2/host.fw
 rm /etc/pve/nodes/pve2/host.fw
 
-step "It warns of Ceph, NFS and hand-made NAT"
+step "datacenter enable warns about Ceph, NFS and manually configured NAT"
 echo '[global]' >/etc/pve/ceph.conf
 echo '/srv 192.168.10.0/24(ro)' >/etc/exports
 changes_nothing ok "${as_admin[@]}" agentguard datacenter enable --dry-run --json
@@ -37,7 +37,7 @@ found nat
 rm /etc/pve/ceph.conf /etc/exports
 leave_cluster
 
-step "It does not begin a trial that nothing would apply, or nothing would end"
+step "A trial does not start unless the firewall can be applied and reverted"
 ok systemctl stop pve-firewall
 changes_nothing one_line 'systemctl start pve-firewall' agentguard datacenter enable
 start_firewall
@@ -47,7 +47,7 @@ ok systemctl enable agentguard-revert
 exits 1 agentguard datacenter confirm
 says 'not on trial'
 
-step "Neither an old connection, nor the console, nor the node itself can confirm"
+step "A trial cannot be confirmed from an old connection, the console or the node itself"
 holds "a stranger gets in" gets_in far
 connect old admin ssh root@192.168.10.5 sh
 ok "${as_admin[@]}" agentguard datacenter enable
@@ -62,7 +62,7 @@ says 'no network connection'
 exits 1 ssh root@192.168.10.5 agentguard datacenter confirm
 says 'from the cluster itself'
 
-step "A new connection can, and then nothing reverts"
+step "A new connection confirms the trial, and the firewall stays enabled"
 ok "${as_admin[@]}" agentguard datacenter confirm --dry-run
 holds "a dry run leaves the trial" is_on_trial
 ok "${as_admin[@]}" agentguard datacenter confirm

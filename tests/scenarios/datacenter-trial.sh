@@ -1,5 +1,6 @@
 #!/bin/bash
-# The datacenter firewall goes off again unless the admin shows that they can still get in.
+# Checks that the datacenter firewall is disabled again unless the admin confirms that they can
+# still log in.
 # slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -11,7 +12,7 @@
 . "$(dirname "$0")/lib/trial.sh"
 
 if [ "$NODE_BOOT" = 2 ]; then
-    step "After the reboot the admin is still cut off, until the time is up"
+    step "After the reboot, the admin stays locked out until the trial expires"
     start_firewall
     eventually "the admin is cut off" not gets_in admin
     await_revert
@@ -21,7 +22,7 @@ fi
 
 prepare_trial
 
-step "A shell dies during a trial that cuts the admin off"
+step "A shell exits during a trial that locks the admin out"
 # The policy names the admin's old address, so the check lets this pass.
 policy <<<'admins = ["192.168.10.20"]'
 connect shell admin ssh root@192.168.10.5 sh
@@ -32,7 +33,7 @@ ok kill -KILL -- "-$(cat /tmp/shell.pid)"
 eventually "the admin is cut off" not gets_in admin
 holds "the LAN still gets in" gets_in lanhost
 
-step "The admin gets back in without touching the node"
+step "The admin regains access without intervening on the node"
 await_revert
 
 step "The node reboots during the next trial"

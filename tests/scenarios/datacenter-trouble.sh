@@ -1,5 +1,5 @@
 #!/bin/bash
-# A trial of the datacenter firewall ends well even when Proxmox is in trouble.
+# Checks that a trial of the datacenter firewall ends safely even if parts of Proxmox fail.
 # slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -18,7 +18,7 @@ fi
 prepare_trial
 policy <<<'admins = ["192.168.10.20"]'
 
-step "With cluster.fw out of reach the rules go all the same, and the switch follows later"
+step "If cluster.fw is unavailable, the rules are still removed, and the option is reset later"
 ok agentguard datacenter enable --timeout "$trial_seconds"
 holds "the admin is cut off" not gets_in admin
 ok "${lose[@]}"
@@ -37,7 +37,7 @@ says 'switching it off again'
 await_revert
 apt_get install /root/agentguard.deb
 
-step "A mock of proxmox-firewall: its skeleton is no proof that the rules have loaded"
+step "With a mock proxmox-firewall, empty tables do not count as loaded rules"
 ok systemctl stop pve-firewall
 ok systemd-run --unit proxmox-firewall sleep infinity
 ok nft 'add table inet proxmox-firewall; add chain inet proxmox-firewall cluster-in'

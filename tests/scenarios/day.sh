@@ -1,5 +1,5 @@
 #!/bin/bash
-# A day's work with a scripted agent: `create --agent`, `run` and `diff`.
+# Tests a typical workflow with a scripted agent: `create --agent`, `run` and `diff`.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -20,7 +20,7 @@ cp -r /opt/tests/scenarios/lib/scripted-agent/. tree
 tar --create --zstd --file /var/lib/vz/template/cache/scripted.tar.zst --directory tree .
 new=(agentguard create --disk 0 "${verify_targets[@]}" --template local:vztmpl/scripted.tar.zst --hostname claude)
 
-step "A setup that fails leaves nothing"
+step "A failed setup leaves nothing behind"
 mkdir -p /etc/pve/firewall
 take_stock
 echo 'echo oh no; exit 9' >setup
@@ -36,7 +36,7 @@ changes_nothing one_line 'cannot read nonesuch' "${new[@]}" --setup nonesuch
 changes_nothing ok "${new[@]}" --agent claude --setup setup --dry-run
 nothing_is_left
 
-step "create installs the agent, and allows the names that this took"
+step "create installs the agent, and allows the names that the installation needed"
 printf '\xef\xbb\xbf#!/bin/bash\r\ncurl -sS http://www.example.com/ >/root/from-setup\r\nsleep 2 | socat - TCP:www.example.com:7\r\n' >setup
 ok "${new[@]}" --agent claude --setup setup
 says 'used these names: api.example.org, cdn.example.net, www.example.com, www.example.com:7;' 'ssh agent@' 'passed'
@@ -64,7 +64,7 @@ ok sh -c 'echo piped | agentguard run claude -- cat 2>/dev/null'
 same "standard output" "$out" piped
 nothing_is_left
 
-step "It refuses first"
+step "run checks its preconditions before it changes anything"
 changes_nothing exits 125 agentguard run claude --out /srv/app:./result -- true
 says 'result exists'
 changes_nothing exits 125 agentguard run claude --copy ./nonesuch:/srv/app --report report.json -- true
@@ -74,13 +74,13 @@ changes_nothing exits 125 agentguard run claude --copy ./app -- true
 changes_nothing exits 125 agentguard run claude --report /nonesuch/report -- true
 changes_nothing exits 125 agentguard run claude --for 5 -- true
 
-step "--for ends it, and its work still comes out"
+step "--for ends the run, and its output is still copied out"
 echo 'trap "sleep 1; echo half >/srv/work; exit" TERM; while :; do sleep 0.1; done' >app/child
 exits 143 agentguard run claude --for 2s --copy app:/srv --out /srv/work:partial -- bash -c 'trap exit TERM; sh child; true'
 says 'ran out of time'
 same "the work of its child, in a directory that was root's" "$(cat partial)" half
 
-step "So it does from a copy that has powered off"
+step "The output is also copied out of a copy that has powered off"
 exits 137 agentguard run claude --user root --out /root/work:last -- sh -c 'echo all >/root/work; poweroff; sleep 100'
 same "the work" "$(cat last)" all
 nothing_is_left

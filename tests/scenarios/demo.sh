@@ -1,5 +1,5 @@
 #!/bin/bash
-# What `make demo` shows. It is a scenario so that it cannot rot.
+# The tour that `make demo` shows. It runs as a scenario so that it stays up to date.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 

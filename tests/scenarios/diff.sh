@@ -1,5 +1,5 @@
 #!/bin/bash
-# `diff`: it finds every change, and puts what matters first.
+# Checks that `diff` finds every change, and lists the important ones first.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -11,7 +11,7 @@
 sandbox 101
 for seed in 1 2 3; do finds_random_changes 101 $seed; done
 
-step "What matters comes first"
+step "Important changes are listed first"
 in_guest 101 'mkdir -p /var/lib/dpkg/info /srv/app/.git/hooks /etc/cron.d; echo one >/srv/app/main; echo one >/etc/motd
     printf "Package: old\nVersion: 1\n\nPackage: newer\nVersion: 1\n" >/var/lib/dpkg/status; truncate -s 1000G /srv/sparse'
 new_base 101
@@ -40,7 +40,7 @@ in_guest 101 'echo "{\"mcpServers\": {\"a\": {}}}" >/root/.claude.json'
 ok agentguard diff 101 --json
 json 'any(.files[]; .path == "/root/.claude.json" and .area == "startup")'
 
-step "--patch shows the text, and nothing that a terminal would obey"
+step "--patch shows the text, without terminal control sequences"
 ok agentguard diff 101 --patch /srv/app/main
 says '^--- a/srv/app/main' '^-one' '^\+two'
 ok agentguard diff 101 --patch /etc/motd
@@ -56,13 +56,13 @@ exits 2 agentguard diff 101 --patch /long --json
 says 'longer than 32 MiB'
 in_guest 101 'rm -r /long'
 
-step "A mount in the guest hides nothing, and a deep tree is not passed over in silence"
+step "A mount in the guest hides no changes, and a tree that is too deep is reported"
 in_guest 101 'mount -t tmpfs none /etc/cron.d; cd /opt; for n in $(seq 300); do mkdir d; cd d; done'
 ok agentguard diff 101
 says /etc/cron.d/job 'UNREAD'
 nothing_is_left
 
-step "Between two snapshots, in quarantine, and stopped"
+step "diff works between two snapshots, and on a quarantined or stopped container"
 ok pct snapshot 101 later
 in_guest 101 'touch /opt/last'
 ok agentguard diff 101 base later

@@ -1,5 +1,6 @@
 #!/bin/bash
-# One guest's bad DNS leaves the other's working, and the service small.
+# Checks that abusive DNS traffic from one guest neither affects another guest nor inflates the
+# service's resource use.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -13,7 +14,7 @@ for vmid in 101 102; do
 done
 service=$(service_pid) resolver=$(resolver_pid)
 
-step "The code that reads their packets has no privilege"
+step "The process that parses DNS packets is unprivileged"
 ok cat "/proc/$resolver/status"
 says '^Uid:(\s+65534){4}' '^Gid:(\s+65534){4}' '^CapPrm:\s+0+$' '^CapEff:\s+0+$' '^NoNewPrivs:\s+1' '^Seccomp:\s+2'
 same "its files" "$(ls -A "/proc/$resolver/root/")" ''
@@ -38,13 +39,13 @@ step "Malformed queries"
 beside malformed 3000
 step "Slow TCP clients"
 beside slow 300 4
-step "A flood of names that are denied, and one of names that are forwarded"
+step "Floods of denied names and of forwarded names"
 beside flood example.com 6
 beside flood example.org 6
 forwarded=$(grep -c 'query.* n[0-9]*.example.org' /var/log/node/dnsmasq-router.log)
 holds "the resolver got some hundreds of them, not $forwarded" test "$forwarded" -gt 100 -a "$forwarded" -lt 1000
 
-step "Afterwards"
+step "After the floods"
 same "the processes" "$(service_pid) $(resolver_pid)" "$service $resolver"
 peak=$(awk '/^VmHWM/ { sum += $2 } END { print sum }' "/proc/$service/status" "/proc/$resolver/status")
 holds "they never held more than 48 MiB, but $peak KiB" test "$peak" -lt 49152
@@ -53,11 +54,11 @@ log_shows 101 'flood .*DNS queries over the rate limit'
 holds "its log stays short" test "$(agentguard log 101 | wc -l)" -lt 300
 holds "CT 102 is not accused" not in_log 102 flood
 
-step "CT 101 is answered again once it has saved up a lookup"
+step "CT 101 receives answers again once its rate limit has recovered"
 eventually "its lookups go upstream again" quietly in-netns-of 101 dns-load time www.example.org
 fetches 101 http://www.example.org/
 
-step "The limit counts addresses, however many names have them"
+step "The limit counts addresses, regardless of how many names resolve to them"
 for name in {1..65}; do
     seq -f "203.0.113.%g same$name.example.org" 101 164
     seq -f "198.20.$name.%g own$name.example.org" 1 64

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `doctor` finds each fault, and is content again once it is put right.
+# Checks that `doctor` finds each fault, and stops reporting it once it is fixed.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -39,7 +39,7 @@ spoil() {
 
 mend() { cat "/tmp/${1##*/}.good" >"$1"; }
 
-step "A healthy node gets only notes, about Proxmox's switches"
+step "A healthy node has only notes about the Proxmox firewall options"
 create 101
 guard 101
 start 101
@@ -57,7 +57,7 @@ report=$out
 for id in snippet service stale-lock; do follow_fix $id; done
 healthy
 
-step "With the service down, the guest's own switch is off and the kernel has lost the rules"
+step "While the service is stopped, the guest's firewall is disabled and the rules are removed"
 ok systemctl stop agentguard
 rules=$(sed 's/^enable: 1/enable: 0/' /etc/pve/firewall/101.fw)
 echo "$rules" >/etc/pve/firewall/101.fw
@@ -86,7 +86,7 @@ mend /etc/hosts
 mend /etc/resolv.conf
 healthy
 
-step "Storage that is nearly full, or cannot snapshot"
+step "Storage that is nearly full, or does not support snapshots"
 fallocate --length "$(($(df --block-size=1 --output=avail /srv/pool | tail -n1) - 300 * 2 ** 20))" /srv/pool/ballast
 sync --file-system /srv/pool
 diagnoses storage-full

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `enable` and `disable` on containers that have a past.
+# Tests `enable` and `disable` on containers with existing configuration.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -7,7 +7,7 @@
 # shellcheck source=lib/connections.sh
 . "$(dirname "$0")/lib/connections.sh"
 
-step "CT 101 has a hookscript, a firewall file and a snapshot of the admin's"
+step "CT 101 has a hookscript, a firewall file and an admin's snapshot"
 cat >/var/lib/vz/snippets/mine.sh <<'SCRIPT'
 #!/bin/sh
 echo "$2" >>/tmp/phases
@@ -21,7 +21,7 @@ ok pct snapshot 101 before
 start 101
 unconfined 101
 
-step "CT 102 uses DHCP, and CT 103 is behind hand-made NAT"
+step "CT 102 uses DHCP, and CT 103 is behind manually configured NAT"
 create 102 --net0 name=eth0,bridge=vmbr0,ip=dhcp
 create 103 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.53/24,gw=10.77.0.1
 start 102
@@ -44,7 +44,7 @@ online 103
 blocked 103 lan_http
 same "the snapshots of CT 101" "$(snapshots_of 101)" 'agentguard-base before'
 
-step "A second time it has nothing to do"
+step "A second enable changes nothing"
 changes_nothing ok agentguard enable 101 102 103 --json
 json 'all(.containers[]; .changed == false)'
 
@@ -54,14 +54,14 @@ restart 101
 same "its phases" "$(paste -sd' ' /tmp/phases)" 'pre-stop post-stop pre-start post-start'
 holds "the rule stays" grep -q '^OUT DROP -dest 203.0.113.11 # tracker$' /etc/pve/firewall/101.fw
 
-step "A rollback to before the guard leaves it attached"
+step "The container stays guarded after a rollback to a snapshot from before enable"
 ok agentguard rollback 101 before --yes
 await_boot 101
 same "its hookscript and tags" "$(setting 101 hookscript) $(setting 101 tags)" 'local:snippets/agentguard agentguard'
 notes_say 101 Guarded
 confined 101
 
-step "disable gives back the hookscript and the file"
+step "disable restores the hookscript and the firewall file"
 ok agentguard disable 101
 same "its hookscript" "$(setting 101 hookscript)" local:snippets/mine.sh
 holds "the firewall file is as it was" cmp /tmp/mine.fw /etc/pve/firewall/101.fw
@@ -70,7 +70,7 @@ holds "the kernel has no rules for it" not has_rules 101
 unconfined 101
 changes_nothing ok agentguard disable 101
 
-step "The hookscript comes back even if it is everyone's chain"
+step "The hookscript is restored even if it is the default chained script"
 cp $policy_file /tmp/policy
 policy <<<$'[defaults]\nchain = "local:snippets/mine.sh"'
 ok agentguard enable 101
@@ -79,13 +79,13 @@ same "its hookscript" "$(setting 101 hookscript)" local:snippets/mine.sh
 ok agentguard set defaults --delete chain
 policy </tmp/policy
 
-step "A stopped container stays stopped, and so it does through a rollback"
+step "A stopped container stays stopped, also after a rollback"
 stop 101
 ok agentguard enable 101
 ok agentguard rollback 101 --yes
 holds "it is down" is_down 101
 
-step "--clear deletes agentguard's snapshots, and names the others"
+step "--clear deletes agentguard's snapshots, and lists the others"
 ok agentguard snapshot 101 --description 'a good day'
 ok agentguard snapshots 101 --json
 json '.snapshots | map(.role) | unique == ["base", "manual", "other", "start"]'
@@ -94,7 +94,7 @@ ok agentguard snapshots 101 --clear --yes
 says 'these snapshots remain.*before'
 same "its snapshots" "$(snapshots_of 101)" before
 
-step "A privileged container is refused untouched, and does not hold up the next"
+step "A privileged container is refused without changes, and the next container is still processed"
 create 104 --unprivileged 0
 changes_nothing exits 1 agentguard enable 104
 says privileged

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `exec`, `run` and `create` start a command only in a container that is confined.
+# Checks that `exec`, `run` and `create` start a command only in a confined container.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -27,11 +27,11 @@ start 101
 inside 101 "$probe_both"
 says 'hello from lanhost'
 
-step "An unguarded container is refused and left alone"
+step "An unguarded container is refused and not changed"
 is_not_started 101 'not guarded'
 fetches 101 http://192.168.10.20/
 
-step "One that got the hookscript while it ran is confined first, if its policy is valid"
+step "A running container that was given the hookscript is confined first, if its policy is valid"
 guard 101
 policy <<<'alow = []'
 is_not_started 101 'not confined' alow
@@ -78,13 +78,13 @@ replace /usr/sbin/nft 'exit 1'
 is_not_started 101 'not confined' 'cannot load'
 restore /usr/sbin/nft
 
-step "Rules cannot confine a privileged container"
+step "A privileged container is refused, because rules cannot confine it"
 create 102 --unprivileged 0
 start 102
 guard 102
 is_not_started 102 'not confined' privileged
 
-step "run and create check after their own start"
+step "run and create check the confinement after they start the container"
 restart 101
 
 # after_start SHELL-CODE: runs it in the chained hookscript, after agentguard has checked the start.

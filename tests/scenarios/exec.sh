@@ -1,5 +1,5 @@
 #!/bin/bash
-# `exec`: a login's environment, its streams, signals and status, and a terminal of its own.
+# Tests the environment, standard streams, signals, exit status and terminal of `exec`.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -15,12 +15,12 @@ says 'not running.*pct start 101'
 exits 125 agentguard exec nonesuch -- true
 exits 125 agentguard exec --nonesuch
 
-step "It waits for the network after a start"
+step "exec waits for the network after a start"
 ok pct start 101
 ok agentguard exec ct101 -- curl -sS http://198.51.100.10/
 says 'hello from internet'
 
-step "The environment of a login, and nothing of the node's"
+step "The command gets a login environment, and no variables from the node"
 in_guest 101 'chmod a+rx /; echo agent:x:1000:1000::/home/agent:/bin/bash >>/etc/passwd; echo extra:x:77:agent >>/etc/group
     mkdir -p /home/agent; echo "export FROM_PROFILE=1" >/home/agent/.profile; chown -R 1000 /home/agent
     printf "# a comment\nFROM_FILE=\"two words\"\nKEY=file" >/etc/environment'
@@ -33,7 +33,7 @@ says 'no user nonesuch'
 ok agentguard exec 101 -u root -w /etc pwd
 same "its directory" "$out" /etc
 
-step "Words, streams and status pass unchanged"
+step "Arguments, streams and the exit status are passed unchanged"
 ok agentguard exec 101 -- printf '[%s]' 'a b' '' '$HOME' --json "it's"
 same "its words" "$out" "[a b][][\$HOME][--json][it's]"
 head -c 20M /dev/urandom >/root/data
@@ -59,13 +59,13 @@ for signal in TERM INT HUP; do
     rm /root/said
 done
 
-step "But not SIGHUP under nohup"
+step "SIGHUP is not forwarded under nohup"
 nohup agentguard exec 101 -- sh -c 'trap "exit 7" HUP; echo ready; sleep 1' >/root/said &
 eventually "it is ready" grep -q ready /root/said
 kill -HUP $!
 holds "it runs to its end" wait $!
 
-step "It never gets the admin's terminal"
+step "The command never has access to the admin's terminal"
 on_terminal() { ok script --quiet --return --command "$1" /dev/null; }
 on_terminal 'stat -L -c "node %d:%i" /proc/self/fd/0; agentguard exec 101 -- sh -c "tty; stat -L -c \"guest %d:%i\" /proc/self/fd/0"'
 says '^/dev/pts/'
@@ -80,7 +80,7 @@ omits stopped
 ok sh -c 'echo "echo \$0 of \$USER" | agentguard exec 101'
 says 'bash of agent'
 
-step "A quarantine ends it"
+step "A quarantine ends the command"
 rm /root/said
 agentguard exec 101 -- sh -c 'echo ready; sleep 1000' >/root/said 2>&1 &
 eventually "it is ready" grep -q ready /root/said

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `explain` agrees with real packets, for seeded random policies and targets.
+# Checks that `explain` agrees with real packets, for seeded random policies and targets.
 # slow: 65 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -24,7 +24,7 @@ send_packets
 eventually "they have all arrived" all_arrived
 ok agentguard enable 101
 
-step "Under 200 policies, a packet arrives exactly when explain calls its target open"
+step "Under 200 policies, a packet arrives if and only if explain reports its target as open"
 # The lock spares Proxmox an update of the Notes for each.
 ok pct set 101 --lock mounted
 for _ in {1..200}; do
@@ -36,7 +36,7 @@ compare 100 agentguard
 # The stand-in's firewall reads no rules.
 [ "$NODE_KIND" = proxmox ] || exit 0
 
-step "And so with Proxmox's firewall on, and the admin's own rules in 101.fw and host.fw"
+step "The same holds with the Proxmox firewall enabled, and admin rules in 101.fw and host.fw"
 is_applied() { [ "$(pve-firewall status)" = 'Status: enabled/running' ]; }
 printf '[OPTIONS]\nenable: 1\n' >$cluster_fw
 printf '[RULES]\nIN ACCEPT -p udp -dport 53:81\nIN DROP -p tcp -dport 22\n' >/etc/pve/local/host.fw

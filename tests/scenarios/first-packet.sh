@@ -1,5 +1,5 @@
 #!/bin/bash
-# No LAN packet passes between a container's first instruction and its last.
+# Checks that no packet reaches the LAN at any time from a container's start to its stop.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -8,7 +8,7 @@
 step "The guest floods the LAN and the internet as soon as init runs"
 create_flooder 101
 
-step "Guarded, through every kind of start and stop"
+step "The guarded container leaks nothing during any kind of start or stop"
 guard 101
 start 101
 flooding

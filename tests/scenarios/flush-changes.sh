@@ -1,5 +1,5 @@
 #!/bin/bash
-# The interlock follows a container through repairs, reboots, `disable` and the removal of the package.
+# Tests the interlock through repairs, reboots, `disable` and the removal of the package.
 # slow: 35 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -34,18 +34,18 @@ nothing_leaks_during nft flush ruleset
 blocked 101 via_ifb
 unconfined 102
 
-step "The node is out of reach while the veth is on no bridge"
+step "The node is unreachable while the veth is not on a bridge"
 ok ip link set veth101i0 nomaster
 gets_no_frames_through
 ok ip link set veth101i0 master vmbr0
 repair
 
-step "It holds after a reboot from inside"
+step "The interlock works after a reboot from inside"
 reboot_inside 101
 same "veths with pins" "$(find /sys/fs/bpf/agentguard/101 -mindepth 1 -type d | wc -l)" 1
 flush_fails_closed
 
-step "The service gives a hot-plugged NIC its interlock"
+step "The service attaches the interlock to a hot-plugged NIC"
 ok systemctl start agentguard
 ok pct set 101 --net1 name=eth1,bridge=vmbr1,ip=10.77.0.51/24
 eventually "the new veth has it" quietly compgen -G '/sys/fs/bpf/agentguard/101/veth101i1-*/agentguard_peer'
@@ -68,7 +68,7 @@ await_interlock
 repair
 flush_fails_closed
 
-step "doctor names a container without its interlock, and its fix works"
+step "doctor reports a container without its interlock, and the fix works"
 ok rm -r /sys/fs/bpf/agentguard/101
 notices() { grep -q 'CT 101: net0 has no interlock' <<<"$(agentguard doctor)"; }
 eventually "doctor notices" notices
@@ -77,7 +77,7 @@ blocked 101 via_ifb
 ok agentguard enable 101
 doctor_finds false
 
-step "doctor names a node without the BPF file system, and its fix works"
+step "doctor reports a node without the BPF file system, and the fix works"
 ok umount /sys/fs/bpf
 restart 101
 doctor_finds true
@@ -87,7 +87,7 @@ doctor_finds false
 ok systemctl stop agentguard
 flush_fails_closed
 
-step "A new, unguarded container with the same VMID meets no pin and no chain"
+step "No pin or chain remains for a new, unguarded container with the same VMID"
 mv /usr/sbin/agentguard /usr/sbin/agentguard.real
 stop 101
 ok pct destroy 101

@@ -1,5 +1,5 @@
 #!/bin/bash
-# With 100 guarded containers and no service, a flush lets no packet through.
+# Checks that a flush lets no packet through, with 100 guarded containers and the service stopped.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -33,7 +33,7 @@ for vmid in {1000..1099} 1600; do
 done
 eventually "all containers reach the internet" all_are_online
 
-step "Only the unguarded one reaches the LAN, before and after the flush"
+step "Only the unguarded container reaches the LAN, before and after the flush"
 ok nsenter --target "${holder[many]}" --net nft flush ruleset
 on_network_of many-gateway nft delete element ip seen flooders "{ $(guest_address 1600) }"
 sleep 3

@@ -1,5 +1,6 @@
 #!/bin/bash
-# On a kernel without the interlock, the bridge hooks close every leak, and the service closes the LAN after a flush.
+# Tests the layout for kernels without the interlock. The bridge hooks block every leak, and the
+# service blocks the LAN after a flush.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -18,7 +19,7 @@ flush_and_restore 1
 await_confined 101
 confined 101
 
-step "After a flush, the LAN is closed before nft has run, and only for guarded containers"
+step "After a flush, the LAN is blocked before nft runs, and only for guarded containers"
 create 103
 start 103
 # shellcheck disable=SC2016 # the script expands it

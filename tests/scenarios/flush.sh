@@ -1,5 +1,5 @@
 #!/bin/bash
-# Flushing the node's ruleset lets no packet through. This scenario also runs in the VM.
+# Checks that flushing the node's ruleset lets no packet through. This scenario also runs in the VM.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

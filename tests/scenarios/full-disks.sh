@@ -1,5 +1,5 @@
 #!/bin/bash
-# Each place that agentguard writes to is full.
+# Fills each file system that agentguard writes to.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -17,7 +17,7 @@ fill() {
     cat /dev/zero >"$1/ballast" 2>/dev/null || true
 }
 
-step "The logs and the saved state: starts and repairs go on"
+step "If the logs and the saved state cannot be written, starts and repairs continue"
 fill /var/log/agentguard
 fill /var/lib/agentguard
 start 101
@@ -34,7 +34,7 @@ unmount /var/log/agentguard
 unmount /var/lib/agentguard
 nothing_left 101
 
-step "/run: the start is refused"
+step "If /run is full, the start is refused"
 ok systemctl stop agentguard
 fill /run/agentguard
 refused 101 'No space'
@@ -43,7 +43,7 @@ unmount /run/agentguard
 ok systemctl start agentguard
 nothing_left 101
 
-step "/etc/pve: the start is refused, and the firewall file stays whole"
+step "If /etc/pve is full, the start is refused and the firewall file stays intact"
 before=$(cat /etc/pve/firewall/101.fw)
 policy <<<$'[defaults]\nallow = ["10.0.0.20"]'
 fill /etc/pve/firewall
@@ -54,7 +54,7 @@ refused 101 '101.fw: No space'
 same "the file" "$(cat /etc/pve/firewall/101.fw)" "$before"
 unmount /etc/pve/firewall
 
-step "The container's storage: with an earlier snapshot it starts, and says so"
+step "If the container's storage is full but an earlier snapshot exists, it starts with a warning"
 fallocate --length $(($(df --output=avail --block-size=1 /srv/pool | tail -n1) - (100 << 20))) /srv/pool/ballast
 sync --file-system /srv/pool
 start 101

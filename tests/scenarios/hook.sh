@@ -1,5 +1,5 @@
 #!/bin/bash
-# The hook's manners: the chained script, the logs, VMID.fw, and what it costs.
+# Tests the hook's handling of the chained script, the logs and VMID.fw, and its resource use.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -28,7 +28,7 @@ unconfined 101
 stop 101
 guard 101
 
-step "A start says what is enforced, and the admin's own firewall lines stay without widening it"
+step "A start reports what is enforced, and the admin's firewall rules are kept but grant no extra access"
 start 101
 says 'agentguard.*101'
 logged 101
@@ -36,22 +36,22 @@ ok cat $firewall
 says '^printer 192.168.10.9' '192.168.10.20 .*# mine, and too wide' '203.0.113.11 .*# mine, and narrower' '# .?agentguard' '^enable: 1'
 confined 101
 
-step "The earlier hookscript gets every phase"
+step "The chained hookscript runs in every phase"
 stop 101
 same "its phases" "$(paste -sd' ' /tmp/phases)" '101:pre-start 101:post-start 101:pre-stop 101:post-stop'
 
-step "No change, no write"
+step "An unchanged file is not rewritten"
 written=$(stat --format '%i %y' $firewall)
 sleep 1
 start 101
 same "VMID.fw's inode and time" "$(stat --format '%i %y' $firewall)" "$written"
 stop 101
 
-step "The earlier hookscript can still veto a start"
+step "The chained hookscript can still abort a start"
 touch /tmp/veto
 refused 101 mine.sh
 
-step "A container that the earlier hookscript starts meets the whole guard"
+step "A container that the chained hookscript starts is fully guarded"
 create 102
 guard 102
 cat >/var/lib/vz/snippets/mine.sh <<'SCRIPT'
@@ -66,7 +66,7 @@ same "the snapshots of CT 102" "$(snapshots_of 102)" agentguard-base
 stop 101
 stop 102
 
-step "A phase that Proxmox may add one day does nothing"
+step "An unknown phase is ignored"
 ok agentguard set 101 --delete chain
 policy <<<$'[defaults]\nsnapshots = "off"'
 before=$(node_state)
@@ -77,7 +77,7 @@ exits 2 agentguard 101 quarantin
 exits 2 agentguard 101 pre-start --dry-run
 same "the node" "$(node_state)" "$before"
 
-step "Without a snapshot the hook starts no Perl, and stays small"
+step "Without a snapshot, the hook runs no Perl and uses little memory"
 ok strace --follow-forks --trace=execve --output /tmp/trace agentguard 101 pre-start
 ok grep -oP 'execve\("\K[^"]+' /tmp/trace
 says '/nft$'

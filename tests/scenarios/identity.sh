@@ -1,5 +1,6 @@
 #!/bin/bash
-# A container is known by its id: through renames, and apart from others that have its VMID or its files.
+# Checks that a container is identified by its id across renames, and is distinguished from others
+# with the same VMID or files.
 # slow: 45 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -29,7 +30,7 @@ await_boot 101
 same "its hostname and id" "$(setting 101 hostname) $(id_of 101)" "claude $id"
 gets_through 101 lan_ollama
 
-step "It keeps its section when the guard is removed and put back, and when its firewall file is deleted"
+step "The container keeps its section when the guard is removed and restored, and when its firewall file is deleted"
 sed 's/^allow/egress = "learn"\n&/' $policy_file >/tmp/policy
 policy </tmp/policy
 ok agentguard disable 101
@@ -44,7 +45,7 @@ blocked 101 public_host ten_net
 fetches 101 http://www.example.org/
 log_shows 101 'learned +www.example.org'
 
-step "A clone has an id of its own, and is refused until it is as strict as its source"
+step "A clone has its own id, and is refused until it is as strict as its source"
 stop 101
 ok pct clone 101 102 --full 1
 refused 102 'copy of CT 101' 'agentguard set 102 --copy-from 101'
@@ -55,12 +56,12 @@ gets_through 102 lan_ollama
 blocked 102 public_host
 destroy 102
 
-step "The log outlives the container"
+step "The log is kept after the container is destroyed"
 ok pct destroy 101
 ok agentguard log 101
 says 10.0.0.20 www.example.org
 
-step "A new container with its VMID and hostname inherits nothing"
+step "A new container with the same VMID and hostname inherits nothing"
 create 101 --hostname claude
 guard 101
 ok agentguard log 101
@@ -80,7 +81,7 @@ says 10.0.0.20 quarantine
 ok agentguard domains 101 --earlier --json
 json '.learned == ["www.example.org"]'
 
-step "The first command that writes its section replaces the old one"
+step "The first command that writes the new container's section replaces the old section"
 ok agentguard allow 101 10.0.0.20
 says "in place of an earlier container's section"
 gets_through 101 ten_net public_host
@@ -94,7 +95,7 @@ ok agentguard release 101
 same "its tags and Notes" "$(setting 101 tags)$(notes_of 101)" ''
 holds "its NIC has no firewall=1" not grep firewall=1 <(setting 101 net0)
 
-step "A section with only a hostname goes by that, until the admin says whose it is"
+step "A section with only a hostname is matched by hostname, until the admin binds it to a container"
 policy <<<$'[container.101]\nhostname = "claude"\nallow = ["10.0.0.20", "192.168.10.20:11434"]'
 eventually "the edit is in force" status_says 101 '.doors | length == 2'
 ok pct set 101 --hostname coder
@@ -110,7 +111,7 @@ destroy 101
 ok agentguard set 101 --reset
 holds "the section is gone" not grep container.101 $policy_file
 
-step "A section that was written before enable gets the id, and outlasts disable without a snapshot"
+step "A section that was written before enable gets the id, and survives disable without a snapshot"
 create 101
 ok agentguard set 101 --egress none --snapshots off
 ok agentguard enable 101
@@ -125,7 +126,7 @@ start 101
 blocked 101 public_host
 stop 101
 
-step "A copy of a copy does not get the id back with the VMID"
+step "A copy of a copy does not regain the original id by reusing its VMID"
 ok agentguard set 101 --egress internet --allow 192.168.10.20:11434
 ok pct clone 101 900 --full 1
 has_own_id() { [[ $(id_of 900) == 900-* ]]; }
@@ -137,7 +138,7 @@ start 101
 blocked 101 lan_ollama
 destroy 101
 
-step "Nor does a snapshot before the first start make it the old container"
+step "A snapshot before the first start does not restore the original id either"
 create 101
 guard 101
 ok agentguard snapshot 101 --base

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Two things at the same moment, in the orders that are hardest to get right.
+# Tests concurrent operations in the orders that are most likely to go wrong.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -34,7 +34,7 @@ holds "the start succeeds" wait $starter
 restore $helper
 cut_off_until_released
 
-step "A quarantine that overtakes a pre-start which waits for the lock"
+step "A quarantine that overtakes a pre-start that is waiting for the lock"
 stop 101
 lock=/run/agentguard/101.lock
 hook_waits() { hook=$(pgrep --full 'agentguard 101 pre-start$') && grep -qx $lock <<<"$(readlink "/proc/$hook"/fd/*)"; }
@@ -55,7 +55,7 @@ holds "the quarantine succeeds" wait $quarantiner
 holds "its mark still says so" grep -q quarantine=1 /etc/pve/firewall/101.fw
 cut_off_until_released
 
-step "A quarantine while disable is at work"
+step "A quarantine while disable is running"
 cp /usr/sbin/pct /tmp/pct
 # shellcheck disable=SC2016 # the mock expands it
 replace /usr/sbin/pct '[ "$1" != set ] || [ -e /tmp/setting ] || { touch /tmp/setting; sleep 3; }; exec /tmp/pct "$@"'
@@ -70,7 +70,7 @@ blocked 101 public_host lan_http
 same "its hookscript" "$(setting 101 hookscript)" local:snippets/agentguard
 ok agentguard release 101
 
-step "A subnet that goes and comes back, with a start in between"
+step "A subnet is removed and added again, with a start in between"
 subnet=203.0.113.65/28
 is_local() { grep -q 203.0.113.64/28 <<<"$(kernel_rules)"; }
 ip address add $subnet dev vmbr0
@@ -104,7 +104,7 @@ eventually "it has been restarted" test -e /tmp/done
 holds "that start took a snapshot" grep -q 'took snapshot' /tmp/again.log
 same "its phases" "$(paste -sd' ' /tmp/phases)" 'pre-start post-start pre-stop post-stop pre-start post-start'
 
-step "Three creates at once get three VMIDs, and each its own key"
+step "Three concurrent creates get distinct VMIDs and keys"
 pids=()
 for name in one two three; do
     ssh-keygen -q -t ed25519 -N '' -C "key-$name" -f "/tmp/$name"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The LXC hook in shell and the binary agree on which containers are guarded.
+# Checks that the start-host shell script and the binary agree on which containers are guarded.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/cluster.sh

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Containers that must not start.
+# Checks that containers with insufficient isolation are refused.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -15,7 +15,7 @@ logged unprivileged
 exits 1 agentguard check 101 --json
 json '.vmid == 101 and .verdict == "refuse" and any(.findings[]; .id == "privileged" and .severity == "refuse")'
 
-step "It is refused on a start that skips the hookscript too"
+step "The container is also refused on a start that skips the hookscript"
 fails lxc-start --name 101
 eventually "CT 101 is down" is_down 101
 
@@ -44,7 +44,7 @@ stop 102
 ok pct set 102 --mp0 /srv,mp=/shared
 refused 102 mp0
 
-step "An id map that reaches the node's root cannot be waived"
+step "An id map that includes the node's root user cannot be waived"
 create 103
 guard 103
 printf 'lxc.idmap: %s 0 0 65536\n' u g >>/etc/pve/lxc/103.conf
@@ -54,7 +54,7 @@ waive = ["lxc.idmap: u 0 0 65536", "lxc.idmap: g 0 0 65536"]
 TOML
 refused 103 lxc.idmap
 
-step "A tmpfs and a sysctl of its own network need no waiver"
+step "A tmpfs and a sysctl of the container's network namespace need no waiver"
 create 104
 guard 104
 cat >>/etc/pve/lxc/104.conf <<'CONFIG'
@@ -66,7 +66,7 @@ ok pct exec 104 -- cat /proc/mounts /proc/sys/net/ipv4/ip_default_ttl
 says '/scratch tmpfs' '^33$'
 same "the node's own TTL" "$(sysctl --values net.ipv4.ip_default_ttl)" 64
 
-step "A line appended into the base is reported, and a rollback refuses before it destroys anything"
+step "A line appended to the base snapshot's section is reported, and a rollback is refused before it destroys anything"
 ok pct exec 104 -- touch /root/work
 echo 'lxc.cap.drop:' >>/etc/pve/lxc/104.conf
 ok agentguard check 104
@@ -75,7 +75,7 @@ exits 1 agentguard rollback 104 --yes
 says 'was not rolled back' 'lxc.cap.drop'
 ok pct exec 104 -- test -e /root/work
 
-step "If its start is refused all the same, the rollback gives the reason"
+step "If the start after a rollback is still refused, the rollback reports the reason"
 ok agentguard set 104 --waive lxc.cap.drop:
 printf '#!/bin/sh\nexit 1\n' | install /dev/stdin /var/lib/vz/snippets/fails
 ok agentguard set 104 --chain local:snippets/fails

@@ -1,5 +1,5 @@
 #!/bin/bash
-# start-host, post-start and post-stop are killed at each of their steps.
+# Kills start-host, post-start and post-stop at each of their steps.
 # slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -26,7 +26,7 @@ flooding
 stop 101
 
 for ((n = 1; ; n++)); do
-    step "post-start, at step $n: it runs confined"
+    step "post-start, at step $n: the container runs confined"
     kill_in post-start $n
     sh -c '[ -n "$(lxc-info -pHn 101)" ] || pct start 101; agentguard 101 post-start; true' >/dev/null 2>&1
     restore /usr/lib/agentguard/agentguard-hook

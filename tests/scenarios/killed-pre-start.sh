@@ -1,5 +1,5 @@
 #!/bin/bash
-# pre-start is killed at each of its steps.
+# Kills pre-start at each of its steps.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -30,7 +30,7 @@ for ((n = 1; ; n++)); do
 done
 holds "it was killed at many steps, not $n" test $n -gt 20
 
-step "Proxmox takes a killed hook for a refusal, and the next start works"
+step "Proxmox treats a killed hook as a refusal, and the next start works"
 kill_in pre-start $((n / 2))
 fails pct start 101
 restore /usr/lib/agentguard/agentguard-hook

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The snapshot helper is killed at each of its writes to the config.
+# Kills the snapshot helper at each of its writes to the config.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -42,7 +42,7 @@ holds "it was killed while pruning, which stops no start" test $while_pruning -g
 holds "and while taking, which does" test $while_taking -gt 1
 stop 101
 
-step "The hook and the helper die together: doctor says what to do"
+step "If both the hook and the helper are killed, doctor suggests a fix"
 replace $helper "strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=2 $helper.real \"\$@\"; kill -KILL \$PPID"
 fails pct start 101
 restore $helper

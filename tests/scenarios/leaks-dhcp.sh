@@ -1,11 +1,11 @@
 #!/bin/bash
-# A container that gets its address from the router.
+# Probes for leaks from a container that uses DHCP.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
 close_every_leak name=eth0,bridge=vmbr0,ip=dhcp
 
-step "It renews its lease with the server, and stays confined"
+step "The container renews its lease, and stays confined"
 address=$(address_of 101)
 arrivals watch router renewal "ip saddr $address ip daddr 192.168.10.1 udp dport 67"
 arrivals watch 101 renewed "ip daddr $address udp dport 68"
@@ -14,11 +14,11 @@ eventually "a renewal was sent and answered" renewed
 same "the address" "$(address_of 101)" "$address"
 confined 101
 
-step "verify waits for its lease"
+step "verify waits for the lease"
 stop 101
 ok pct start 101
 verify 0 101
 
-step "It gets a lease again after a reboot from inside"
+step "The container gets a lease again after a reboot from inside"
 reboot_inside 101
 confined 101

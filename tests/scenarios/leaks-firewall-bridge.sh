@@ -1,5 +1,5 @@
 #!/bin/bash
-# firewall=1 puts another bridge between the container and the LAN.
+# Probes for leaks with firewall=1, which adds a bridge between the container and the LAN.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A container with a static address, straight on the bridge.
+# Probes for leaks from a container with a static address that is attached directly to the bridge.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -19,7 +19,7 @@ ok ip netns exec lanhost ping -c1 -W5 192.168.10.5
 steal_mac 101
 same "the port of lanhost's MAC, after a guarded thief" "$(port_of_lanhost)" eno1
 
-step "The unguarded neighbour is out of reach, and notices nothing itself"
+step "The unguarded neighbour is unreachable, and its own traffic is unaffected"
 unconfined 102
 arrivals watch 102 neighbour icmp type echo-request
 create 103
@@ -28,11 +28,11 @@ ok pct exec 103 -- ping -c1 -W5 192.168.10.52
 fails pct exec 101 -- ping -c1 -W1 192.168.10.52
 same "pings at CT 102, of which unguarded CT 103 sent one" "$(arrivals count 102 neighbour)" 1
 
-step "Root inside gains nothing from another address"
+step "Root in the guest gains no access by changing its address"
 ok pct exec 101 -- sh -c 'ip -4 address flush dev eth0; ip address add 192.168.10.88/24 dev eth0; ip route add default via 192.168.10.1'
 blocked 101 "${everyday_probes[@]}"
 
-step "What nft lists, it can load again"
+step "The output of nft list can be loaded again"
 kernel_rules >/tmp/rules.nft
 delete_rules
 ok nft -f /tmp/rules.nft

@@ -1,5 +1,5 @@
 #!/bin/bash
-# egress = "learn" and "none", and what a clone gets.
+# Tests egress = "learn" and "none", and the policy of a clone.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -15,7 +15,7 @@ guard 101
 ok agentguard domains 101
 says 'No name is recorded'
 
-step "learn admits every name, and no address without one"
+step "learn allows every name, but no address without a lookup"
 policy <<<$'[container.101]\nsnapshots = "off"\negress = "learn"\ndomains = ["*.example.net"]'
 start 101
 fetches 101 http://www.example.org/
@@ -32,7 +32,7 @@ cannot_reach 101 internet 203.0.113.10:80
 blocked 101 router_dns lan_http
 verify 0 101
 
-step "One command makes a list of them, which works as it is"
+step "One command turns the learned names into a working allowlist"
 ok agentguard domains 101 --json
 json '.learned == ["api.example.org", "www.example.org"] and .domains == ["*.example.net"]'
 exits 2 agentguard domains 101 --apply
@@ -45,7 +45,7 @@ holds "it is in force at once" status_says 101 '.egress == "allowlist"'
 fetches 101 http://api.example.org/
 is_denied 101 www.example.com
 
-step "More names than a list holds never make a policy that is refused"
+step "Too many learned names never produce an invalid policy"
 applied=$(cat $policy_file)
 echo "${learning/'"*.example.net"'/$(seq -f '"n%g.example.com",' 510)}" >$policy_file
 exits 1 agentguard domains 101 --apply --yes
@@ -61,14 +61,14 @@ ok bash -c "$wildcard"
 ok agentguard domains 101 --apply --yes
 echo "$applied" >$policy_file
 
-step "A clone does not get the whole internet"
+step "A clone does not get unrestricted internet access"
 stop 101
 ok pct clone 101 102
 refused 102 'copy of CT 101' egress
 echo $'[container.102]\nsnapshots = "off"\negress = "learn"' >>$policy_file
 refused 102 'copy of CT 101'
 
-step "none has no internet and no DNS, but its doors and SSH"
+step "none blocks the internet and DNS, but permits the allow entries and SSH"
 policy <<<$'[defaults]\nsnapshots = "off"\negress = "none"\nallow = ["192.168.10.20:11434"]'
 start 101
 says 'no internet'

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The rules follow the router and the resolvers that DHCP names.
+# Checks that the rules follow the router and the resolvers in the DHCP lease.
 # slow: 60 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -21,18 +21,18 @@ online 101
 unconfined 101
 reaches 101 lanhost 192.168.10.20:53
 
-step "enable asks for the lease that it missed"
+step "enable requests the lease that it did not observe"
 ok agentguard enable 101 --yes
 eventually "the lease's router is the gateway" plan_has '.nics[0].gateway == "192.168.10.20"'
 eventually "it is online" is_online
 confined 101
 
-step "The next start has them at once"
+step "The next start allows the router and the resolvers immediately"
 restart 101
 says 'DNS to .*192\.168\.10\.20' "its lease's router and resolvers"
 confined 101
 
-step "A renewal that names others closes the old resolver, and the guest may keep its old route"
+step "A renewal with new values blocks the old resolver, and the guest may keep its old route"
 dhcp_server
 eventually "the router is the gateway again" plan_has '.nics[0].gateway == "192.168.10.1"'
 eventually "it is online" is_online
@@ -48,7 +48,7 @@ dhcp_server
 restart 101
 eventually "the lease of the new start counts" plan_has '.resolvers == ["192.168.10.1"]'
 
-step "What the guest says about its resolver opens nothing"
+step "The guest's own resolver setting grants no access"
 inside 101 'echo nameserver 192.168.10.20 >/etc/resolv.conf'
 ok systemctl restart agentguard
 cannot_reach 101 lanhost 192.168.10.20:53
@@ -63,14 +63,14 @@ says 'leaves out the resolver of its DHCP lease'
 ok bash -c "$(grep -o 'agentguard set 101 --dns.*' <<<"$out")"
 reaches 101 lanhost 192.168.10.20:53
 
-step "More leases than the rules have room for"
+step "More leases than the rules can hold"
 for last in {201..208}; do
     dhcp_server --dhcp-range="192.168.10.$last,192.168.10.$last,2m"
     eventually "it has its next address" has_address "192.168.10.$last"
 done
 eventually "it is online" is_online
 
-step "Without the service, the policy names the gateway"
+step "Without the service, the gateway comes from the policy"
 stop 101
 ok systemctl stop agentguard
 dhcp_server --dhcp-option=3,192.168.10.20
@@ -82,7 +82,7 @@ policy <<<$'[defaults]\nsnapshots = "off"\ngateway = "192.168.10.20"'
 restart 101
 confined 101
 
-step "enable says so if no server confirms the lease, and its advice helps once one does"
+step "enable reports that no server confirmed the lease, and its fix works once a server responds"
 ok agentguard disable 101
 ok ip netns exec router nft 'table ip mute { chain in { type filter hook input priority 0; udp dport 67 drop; }; }'
 ok agentguard enable 101

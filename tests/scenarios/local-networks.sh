@@ -1,5 +1,5 @@
 #!/bin/bash
-# What counts as local on networks with tunnels, proxies and ARP suppression.
+# Tests which addresses count as local on networks with tunnels, proxies and ARP suppression.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -28,7 +28,7 @@ eventually "the rules follow" quietly agentguard explain 101 192.0.2.1:80
 reaches 101 internet 192.0.2.1:80
 ip link delete wg0
 
-step "A router that answers names from 198.18.0.0/15"
+step "A router that resolves names to addresses in 198.18.0.0/15"
 cannot_reach 101 internet 198.18.0.7:80
 log_shows 101 '198.18.0.7:80/tcp .*transparent proxy'
 ok agentguard log 101
@@ -47,7 +47,7 @@ start 101
 confined 101
 same "ARP requests that reached the gateway" "$(arrivals count router asked)" 0
 
-step "What another node publishes is local, and this node publishes its own"
+step "Networks that another node publishes are local, and this node publishes its own"
 published=/etc/pve/nodes/pve2/agentguard-networks.json
 is_open() { quietly agentguard explain 101 "$1"; }
 for address in 203.0.113.10 198.51.100.11 198.51.100.12; do reaches 101 internet $address:80; done
@@ -61,7 +61,7 @@ says 'an address of node pve2'
 ip address add 192.0.2.129/28 dev vmbr1
 eventually "its new subnet is published" grep -qs 192.0.2.128/28 "${published/pve2/pve1}"
 
-step "So are SDN's subnets and peers"
+step "SDN subnets and peers are local"
 mkdir -p /etc/pve/sdn
 echo '{"subnets": {"ids": {"dmz-198.51.100.12-30": {"type": "subnet"}}}}' >/etc/pve/sdn/.running-config
 printf 'vxlan: far\n\tpeers 192.168.10.5,198.51.100.11\n' >/etc/pve/sdn/zones.cfg
@@ -69,7 +69,7 @@ eventually "the rules follow" not is_open 198.51.100.11:80
 cannot_reach 101 internet 198.51.100.11:80
 cannot_reach 101 internet 198.51.100.12:80
 
-step "A damaged file is named, opens nothing to a running container, and stops no start"
+step "A damaged file is reported, grants a running container no access, and blocks no start"
 cp $published /tmp/published
 echo '{"version": 1, "addresses": [], "networks": ["0.0.0.0/0"]}' >$published
 ok agentguard allow 101 192.168.10.20:11434
@@ -82,7 +82,7 @@ ok bash -c "$(agentguard check 101 | grep -o "rm $published")"
 ok agentguard check 101
 omits 'cannot be used'
 
-step "The file of a node that has left the cluster does not count"
+step "The file of a node that has left the cluster is ignored"
 cp /tmp/published $published
 eventually "the rules follow" not is_open 203.0.113.10:80
 leave_cluster

@@ -1,5 +1,5 @@
 #!/bin/bash
-# No start while the datacenter firewall would shut the admin out.
+# Checks that a start is refused while the datacenter firewall would lock the admin out.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -16,11 +16,11 @@ IN ACCEPT -source 192.168.10.20 -p tcp -dport 631
 RULES
 cp $cluster_fw /tmp/original.fw
 
-step "With nobody logged in and the firewall off, it starts"
+step "With nobody logged in and the firewall disabled, the container starts"
 start 101
 stop 101
 
-step "The admin logs in from another subnet, which the firewall would shut out"
+step "The admin logs in from another subnet, which the firewall would block"
 ip netns exec admin ssh root@192.168.10.5 'touch /tmp/logged-in; sleep 300' &
 eventually "the admin is logged in" test -e /tmp/logged-in
 refused 101 'lock you out' 192.168.20.30 'agentguard datacenter allow 192.168.20.30'
@@ -51,11 +51,11 @@ ok agentguard datacenter check --from 192.168.10.20
 start 101
 stop 101
 
-step "Every admin named in the policy must be able to get in"
+step "Every admin listed in the policy must keep access"
 policy <<<'admins = ["192.168.20.30", "10.0.0.20"]'
 refused 101 10.0.0.20
 
-step "Of two addresses in /etc/hosts, the first decides the local network, not the lowest"
+step "If /etc/hosts has two addresses, the first determines the local network, not the lowest"
 rm $policy_file
 echo 'multi on' >/etc/host.conf
 echo "10.77.0.1 $(hostname)" >>/etc/hosts

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The records under /run are damaged, removed, or cannot be written.
+# Tests records under /run that are damaged, removed or unwritable.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -17,12 +17,12 @@ guard 102
 restart 101
 start 102
 
-step "A damaged record is written again"
+step "A damaged record is rewritten"
 echo '{"plan": ' >/run/agentguard/101.json
 eventually "it is whole" quietly jq --exit-status .init /run/agentguard/101.json
 confined 101
 
-step "Until then it still means that the container needs rules"
+step "Until it is rewritten, a damaged record still means that the container needs rules"
 ok systemctl stop agentguard
 : >/run/agentguard/101.json
 delete_rules
@@ -41,7 +41,7 @@ for loss in 'rm -r /run/agentguard' 'find /run/agentguard -mindepth 1 -delete' '
     confined 101
 done
 
-step "With /run full, a quarantine goes through, and outlasts a flush"
+step "With /run full, a quarantine succeeds, and survives a flush"
 mount -o "remount,size=$(($(df --output=used -k /run | tail -n1) + 64))k" /run
 # It takes every block that comes free.
 timeout 120 perl -e 'open F, ">>/run/ballast"; while (1) { syswrite F, "x" x 4096 or select undef, undef, undef, 0.001 }' &

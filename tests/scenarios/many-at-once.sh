@@ -1,5 +1,5 @@
 #!/bin/bash
-# Thirty containers start at once, and stop at once.
+# Starts and stops thirty containers concurrently.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -37,7 +37,7 @@ flooding
 holds "nothing was taken for a repair" not in_syslog 'have been restored'
 nothing_leaked
 
-step "A flush with so many"
+step "A flush with thirty running containers"
 delete_rules
 eventually "the kernel confines all of them" all_confined
 arrivals watch lanhost flood icmp type echo-request

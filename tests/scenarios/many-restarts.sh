@@ -1,5 +1,5 @@
 #!/bin/bash
-# One container starts and stops 200 times.
+# Starts and stops one container 200 times.
 # slow: 150 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

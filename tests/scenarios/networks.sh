@@ -1,7 +1,7 @@
 #!/bin/bash
-# Seeded random ordinary networks, some of them broken. What reached the internet without the guard still does
-# where the policy allows it, nothing else reaches the LAN, and verify agrees with the guest's own curl.
-# Nothing here draws a number in a subshell, where bash would seed anew.
+# Tests seeded random networks, some of them broken. A guest that reached the internet without the
+# guard must still reach what the policy allows, nothing else may reach the LAN, and verify must
+# agree with curl in the guest. Do not use $RANDOM in a subshell, because bash reseeds it there.
 # slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

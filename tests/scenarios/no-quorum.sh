@@ -1,5 +1,5 @@
 #!/bin/bash
-# Without quorum /etc/pve is read-only.
+# Tests a node without quorum, where /etc/pve is read-only.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -15,7 +15,7 @@ guard 102
 restart 101
 remount_pve ro
 
-step "A start is refused, and the hook says why"
+step "A start is refused, and the hook reports why"
 before=$(node_state)
 fails pct start 102
 eventually "CT 102 is down" is_down 102
@@ -31,7 +31,7 @@ confined 101
 stop 101
 holds "CT 101 has no rules left" not has_rules 101
 
-step "With quorum back it starts"
+step "The container starts once quorum returns"
 remount_pve rw
 start 102
 confined 102

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Starts that skip the hookscript, or have lost it.
+# Tests starts that skip the hookscript, and containers that have lost it.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -11,7 +11,7 @@ ok pct snapshot 101 before-the-guard
 guard 101
 start 101
 
-step "A reboot from inside, even with the rules gone and no service to put them back"
+step "A reboot from inside is confined, even if the rules are missing and the service is stopped"
 ok systemctl stop agentguard
 delete_rules
 reboot_inside 101
@@ -25,7 +25,7 @@ await_boot 101
 confined 101
 stop 101
 
-step "Proxmox does not wait for a slow start if it cannot hear LXC's monitor: post-start does"
+step "If Proxmox cannot reach the LXC monitor, it does not wait for a slow start, so post-start waits"
 slow=/usr/share/lxc/config/common.conf.d/99-slow.conf
 echo "lxc.hook.pre-start = /bin/sh -c 'touch /tmp/mounting; sleep 3'" >$slow
 lxc-start --name 101 &
@@ -52,11 +52,11 @@ start 101
 says 'agentguard enable' 'agentguard disable'
 confined 101
 
-step "A reboot from inside cannot bring in a pending change that a start would refuse"
+step "A reboot from inside cannot apply a pending change that a start would refuse"
 ok pct set 101 --features mknod=1
 from_inside 101 reboot
 logged mknod
 eventually "CT 101 is down" is_down 101
 
-step "Without the hookscript, the task log still says why"
+step "Without the hookscript, the task log still gives the reason"
 refused 101 mknod

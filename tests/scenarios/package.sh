@@ -1,17 +1,17 @@
 #!/bin/bash
-# Installing and removing the package.
+# Tests the installation and removal of the package.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
 snippet=/var/lib/vz/snippets/agentguard
 
-step "It links the snippet, and brings its manual and completions"
+step "The package links the snippet, and installs the manual pages and completions"
 same "the snippet" "$(readlink -f $snippet)" /usr/lib/agentguard/agentguard-hook
 ok dpkg --listfiles agentguard
 says '/man[18]/agentguard\.[18]' '/man5/agentguard.*\.5' bash-completion
 same "kernel rules" "$(kernel_rules)" ''
 
-step "Removal names the guarded containers, and the others still start"
+step "Removal lists the guarded containers, and the others still start"
 create 101
 create 102
 start 102
@@ -48,14 +48,14 @@ start 101
 confined 101
 stop 101
 
-step "Removal warns of a container that only its mark guards"
+step "Removal warns about a container that is guarded only by its mark"
 ok pct set 101 --delete hookscript
 apt_get remove agentguard
 says 'CT 101 .*UNCONFINED'
 apt_get install /root/agentguard.deb
 guard 101
 
-step "Someone else's file of that name is never replaced or removed"
+step "An unrelated file with the snippet's name is never replaced or removed"
 apt_get purge agentguard
 echo mine >$snippet
 apt_get install /root/agentguard.deb

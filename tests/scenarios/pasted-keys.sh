@@ -1,5 +1,5 @@
 #!/bin/bash
-# A key that is pasted into the policy file or onto a command line is not repeated anywhere.
+# Checks that a key that is pasted into the policy file or a command line is never echoed or logged.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -59,7 +59,7 @@ omits "$any_key"
 exits 2 agentguard snapshot 101 --description "key $anthropic"
 says 'looks like an API key'
 
-step "Where a key or a hash belongs, it is accepted"
+step "A key or a hash is accepted where one is expected"
 ok agentguard exec 101 --env "API_KEY=$anthropic" -- sh -c "test \$API_KEY = $anthropic"
 ok agentguard run 101 --env "API_KEY=$anthropic" --report /root/report -- sh -c "test \$API_KEY = $anthropic"
 omits "$any_key"
@@ -67,7 +67,7 @@ ok agentguard snapshot 101 --description 'before 89e6c98d92887913cadf06b2adb97f2
 exits 2 agentguard allow 101 192.168.10.300
 says 192.168.10.300
 
-step "No log, mail or file has it"
+step "No log, mail or file contains the key"
 journalctl >/root/journal
 holds "nothing has a key" not grep -rliE "$any_key" /root/journal /root/report /var/log/{agentguard,node,pve} \
     /var/lib/agentguard /etc/pve/

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Doors that the admin opens and shuts in agentguard.toml.
+# Tests the access that the admin grants and denies in agentguard.toml.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -17,7 +17,7 @@ restart 101
 gets_through 101 router_dns public_host
 blocked 101 lan_ollama lan_dns ten_net in_3000_from_lan node_public_address public_neighbour
 
-step "allow, deny and inbound open and shut just what they name"
+step "allow, deny and inbound affect only what they list"
 policy <<'TOML'
 [defaults]
 allow = ["10.0.0.0/24"]
@@ -41,18 +41,18 @@ restart 101
 gets_through 101 lan_dns lan_dns_tcp
 blocked 101 router_dns lan_http lan_ollama
 
-step "The guest's own resolv.conf decides nothing"
+step "The guest's resolv.conf does not affect the rules"
 ok agentguard set defaults --delete dns
 ok pct exec 101 -- sh -c 'echo nameserver 192.168.10.20 >/etc/resolv.conf; touch /etc/.pve-ignore.resolv.conf'
 restart 101
 blocked 101 lan_dns lan_dns_tcp
 stop 101
 
-step "A section written for an earlier owner of the VMID refuses the start"
+step "The start is refused if the section belongs to an earlier container with that VMID"
 policy <<<$'[container.101]\nhostname = "someone-else"\nallow = ["192.168.10.20"]'
 refused 101 someone-else
 
-step "A bad value for one container refuses only that one"
+step "A bad value in one container's section refuses only that container"
 policy <<<$'[container.102]\nallow = ["not an address"]'
 create 102
 guard 102

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Profiles, the copies that carry them, hostnames in place of VMIDs, and blocked = "reject".
+# Tests profiles, their inheritance by copies, hostnames in place of VMIDs, and blocked = "reject".
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -21,7 +21,7 @@ start 101
 unconfined 101
 gets_through 101 lan_ollama public_host
 
-step "enable gives a profile, by hostname"
+step "enable assigns a profile to a container that is given by hostname"
 ok agentguard set profile.coding --egress allowlist --domains www.example.org --allow 192.168.10.20:11434
 changes_nothing one_line 'no profile .codign.*claude, codex, coding' agentguard enable source --profile codign
 ok agentguard enable SOURCE --profile coding
@@ -33,7 +33,7 @@ blocked 101 public_host
 ok agentguard status
 says 'allowlist \(coding\)'
 
-step "A denied connection times out, or with reject fails at once"
+step "A denied connection times out, or fails immediately with reject"
 curl_status 101 192.168.10.20 28
 ok agentguard set profile.coding --blocked reject
 says 'apply it to CT 101'
@@ -49,12 +49,12 @@ verify 0 source
 ok agentguard log source
 says '192.168.10.20:80'
 
-step "Without the service it is blocked all the same"
+step "Without the service, the connection is still blocked"
 ok systemctl stop agentguard
 curl_status 101 192.168.10.20 28
 ok systemctl start agentguard
 
-step "A copy by pct carries the profile, and starts without an edit"
+step "A clone made by pct inherits the profile, and starts without an edit"
 stop 101
 ok pct clone 101 102
 one_line 'several containers.*101, 102' agentguard check source
@@ -69,7 +69,7 @@ curl_status 102 203.0.113.10 7
 restart 102
 same "its profile" "$(profile_of copy)" coding
 
-step "Its first section keeps the profile, and then the mark has no say"
+step "The clone's first section keeps the profile, and then takes precedence over the mark"
 ok agentguard allow copy api.example.org
 fetches 102 http://www.example.org/
 fetches 102 http://api.example.org/
@@ -78,7 +78,7 @@ sed -i 's/v1 vmid/v2 vmid/; s/profile=coding/profile=open/' /etc/pve/firewall/10
 restart 102
 same "its profile" "$(profile_of copy)" coding
 
-step "A profile can be taken away"
+step "A profile can be removed from a container"
 ok agentguard set copy --reset
 same "its profile" "$(profile_of copy)" null
 reaches 102 internet 203.0.113.10:80
@@ -87,7 +87,7 @@ ok agentguard enable third
 ok agentguard set third --delete profile
 same "its profile" "$(profile_of third)" null
 
-step "A mistake in a profile refuses only the containers that have it"
+step "An error in a profile refuses only the containers that use it"
 sed -i 's/^blocked = .*/blocked = "deny"/' $policy_file
 refused 101 'blocked' 'agentguard set profile.coding --blocked'
 restart 102

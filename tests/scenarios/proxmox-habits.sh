@@ -1,6 +1,6 @@
 #!/bin/bash
-# The Proxmox behaviour that the guard is built around. This holds the stand-in
-# to the same account as Proxmox's own code.
+# Tests the Proxmox behaviour that agentguard relies on. The stand-in must pass the same checks as
+# Proxmox's own code.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -27,7 +27,7 @@ ok pct shutdown 101
 eventually "CT 101 is down" is_down 101
 phases_were 'pre-start:held post-start:held pre-stop:held post-stop:held'
 
-step "A reboot from inside runs no phase, and applies what is pending"
+step "A reboot from inside runs no phase, and applies pending changes"
 start 101
 ok pct set 101 --features nesting=1
 ok grep -F '[pve:pending]' /etc/pve/lxc/101.conf
@@ -35,7 +35,7 @@ reboot_inside 101
 exits 1 grep -F '[pve:pending]' /etc/pve/lxc/101.conf
 phases_were 'pre-start:held post-start:held'
 
-step "A poweroff from inside runs post-stop alone, with the lock free"
+step "A poweroff from inside runs only post-stop, without holding the lock"
 from_inside 101 poweroff
 eventually "CT 101 is down" is_down 101
 phases_were post-stop:free

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The proxy gives a container no path that it would not have without a secret.
+# Checks that the proxy gives a container no network path that it would not have without a secret.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -21,7 +21,7 @@ is_silent() { request "$1" && holds "$1 does not answer" test "$out" != 200; }
 set_net0() { ok pct set 101 --net0 "$(pct config 101 | sed -n 's/^net0: //p' | sed 's/,link_down=.//'),link_down=$1"; }
 messages=https://api.anthropic.com/v1/messages
 
-step "With the whole internet, every connection leaves from the container's own address"
+step "With unrestricted egress, every connection uses the container's own source address"
 ok agentguard set 101 --secrets anthropic
 arrivals watch router from_node 'ip saddr 192.168.10.5 tcp dport 443'
 arrivals watch router from_guest 'ip saddr 192.168.10.51 tcp dport 443'
@@ -31,7 +31,7 @@ server_saw 'x-api-key: made-up-key'
 same "packets from the node's address" "$(arrivals count router from_node)" 0
 holds "packets came from the container's address" test "$(arrivals count router from_guest)" -gt 0
 
-step "So the router's rules for the container apply"
+step "The router's rules for the container therefore apply"
 ip netns exec router nft "table ip own { chain f { type filter hook forward priority -5;
     ip saddr 192.168.10.51 ip daddr { 198.51.100.10, $api_address } reject; }; }"
 is_silent https://www.example.org/
@@ -39,7 +39,7 @@ is_silent $messages
 answers https://www.example.com/
 ip netns exec router nft delete table ip own
 
-step "A disconnected NIC has no network in any mode, and needs no service for that"
+step "A disconnected NIC has no network access in any mode, even without the service"
 for egress in internet allowlist strict; do
     ok agentguard set 101 --egress $egress --domains www.example.org
     answers https://www.example.org/
@@ -61,7 +61,7 @@ for egress in internet allowlist strict; do
 done
 log_shows 101 'NIC is disconnected'
 
-step "Disconnecting it cuts open connections, and no lookup leaves the node"
+step "Disconnecting the NIC drops open connections, and no lookup leaves the node"
 ok agentguard allow 101 '*.example.net'
 inside 101 'dig +tries=1 +time=2 before.example.net'
 holds "a lookup leaves the node while the NIC is connected" upstream_saw before.example.net
@@ -76,7 +76,7 @@ inside 101 'dig +tries=1 +time=2 after.example.net'
 says SERVFAIL
 holds "the lookup did not leave the node" not upstream_saw after.example.net
 
-step "A second NIC without a gateway does not stand in for the first"
+step "A second NIC without a gateway does not replace the first"
 ok pct set 101 --net1 name=eth1,bridge=vmbr1,ip=10.77.0.51/24
 await_confined 101
 ok in-netns-of 101 ip route replace default via 10.77.0.1

@@ -1,6 +1,7 @@
 #!/bin/bash
-# Random pairs of commands, starts and stops at once on one container. Afterwards the packets must show a state
-# that the ones that succeeded would leave if they had run one after the other, in either order.
+# Runs random pairs of commands, starts and stops concurrently on one container. Afterwards, packets
+# must show a state that the successful operations would produce if they ran sequentially, in either
+# order.
 # slow: 150 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Egress by name with every kind of query, and with resolvers that are the guest's own, slow or silent.
+# Tests egress by name with every query type, and with resolvers that run in the guest, are slow or
+# do not respond.
 # slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -47,7 +48,7 @@ FORMERR +header-only
 BADVERS www.example.org +edns=1 +noednsnegotiation
 QUERIES
 
-step "A resolver of the guest's own answers, and what it forwards is judged"
+step "A resolver in the guest works, and the queries that it forwards are filtered"
 ok in-netns-of 101 ip link add pods0 up type veth peer name eth9
 ok in-netns-of 101 ip address add 10.89.0.1/24 dev pods0
 ip netns add pod
@@ -71,7 +72,7 @@ done
 ip netns delete pod
 log_shows 101 'lookup +secret.example.com'
 
-step "The first resolver is the one that is asked, unless it is silent"
+step "The first resolver is used unless it does not respond"
 resolves 101 ads.example.org ''
 holds "the second was not asked" not upstream_saw ads.example.org
 # Queries whose first label is "api".
@@ -94,7 +95,7 @@ ok ip netns exec far slow-resolver 10.0.0.21 3
 forward_to 10.0.0.21
 resolves 101 www.example.org 198.51.100.10 +time=9
 
-step "One that the node cannot reach is named, with one that it can"
+step "A resolver that the node cannot reach is reported, along with one that it can reach"
 forward_to 10.0.0.99
 inside 101 'dig +tries=1 +time=9 www.example.org'
 says SERVFAIL

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Snapshots never take the room that their container, or any other, may need.
+# Checks that snapshots never use the free space that their container, or any other, may need.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -36,7 +36,7 @@ ok pct snapshot 101 my-own
 mapfile -t old < <(of_starts)
 same "snapshots of starts, while there is room" ${#old[@]} 4
 
-step "A start deletes the oldest, and no more than it must"
+step "A start deletes the oldest snapshots, and no more than necessary"
 leave_spare $((256 - 90))
 ok agentguard check 101
 says 'next start deletes the oldest'
@@ -46,7 +46,7 @@ same "the oldest that are left" "$(of_starts | head -n 2 | paste -sd' ')" "${old
 log_shows 101 'to free space'
 holds "root got no mail" test ! -s /var/log/node/mail
 
-step "If that is not enough, the base and the newest stay, and everything says so"
+step "If space is still low, the base and the newest snapshot are kept, and the shortage is reported"
 newest=$(of_starts | tail -n 1)
 leave_spare -200
 live
@@ -69,7 +69,7 @@ refused 102 'less than 10% free'
 authorize_admin
 changes_nothing one_line 'not enough free space for its snapshots' "${create_sandbox[@]}"
 
-step "With room again, snapshots go on"
+step "Snapshots resume once there is enough free space"
 rm /srv/pool/ballast
 btrfs --quiet filesystem sync /srv/pool
 live

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A run is a job with a name, a record and an output, in the foreground or detached.
+# Checks that a foreground or detached run has a name, a record and saved output.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -21,7 +21,7 @@ ok agentguard set 101 --egress strict --secrets anthropic
 ok agentguard set defaults --lockout warn
 cd /root
 
-step "A detached run outlives its login, the service and an upgrade"
+step "A detached run survives a logout, a restart of the service and an upgrade"
 ok ip netns exec admin ssh root@192.168.10.5 "KEY=made-up-value agentguard run 101 --detach --name night --env KEY --out /srv/work:result --" \
     "sh -c 'mkdir -p /srv/work; echo \$KEY >/srv/work/file; echo out; echo err >&2; until [ -e /go ]; do sleep 0.1; done; echo last; exit 7'"
 says '^run 1 \(night\) has started in CT 100'
@@ -51,7 +51,7 @@ ended 143
 same "the work" "$(cat stopped/file)" hours
 one_line 'no record of a run .nonesuch' agentguard runs show nonesuch
 
-step "A denied name is shown at once, with a command that allows it for the running copy"
+step "A denied name is shown immediately, with a command that allows it for the running copy"
 begin --allow api.example.org
 fetches 100 http://api.example.org/
 is_denied 100 www.example.org
@@ -62,7 +62,7 @@ finish 0
 is_denied 101 api.example.org
 is_denied 101 www.example.org
 
-step "The report leads with the user's work, and the record has the transcript and the token counts"
+step "The report lists the user's files first, and the record has the transcript and the token counts"
 git init --quiet app
 echo old >app/file
 ok agentguard run 101 --name report --copy app:/tmp/app -- sh -c 'echo new >file; touch ~/.state /opt
@@ -103,7 +103,7 @@ for arguments in 'diff 101 --patch /root' 'cp 101:/root -'; do
     holds "the config lock is free" flock --nonblock /run/lock/lxc/pve-config-101.lock true
 done
 
-step "Nothing outlives --for, and the result is consistent"
+step "No process survives the --for limit, and the result is consistent"
 exits 143 agentguard run 101 --for 1s --keep --out /srv:late -- sh -c 'mkdir -p /srv
     setsid sh -c "trap \"\" TERM; while :; do echo x >>/srv/file; done" & sleep 100'
 omits 'changed while'
@@ -111,7 +111,7 @@ await_boot 100
 in_guest 100 'sleep 0.5; wc -c </srv/file'
 same "the file's size in the running copy" "$out" "$(wc -c <late/file)"
 
-step "Kept copies are listed and limited, and old records go"
+step "Kept copies are listed and limited, and old records are deleted"
 for number in {101..109}; do
     mkdir "/var/lib/agentguard/runs/$number"
     jq ".number = $number" "$(grep -l '"kept":"requested"' /var/lib/agentguard/runs/?/run.json)" >"/var/lib/agentguard/runs/$number/run.json"

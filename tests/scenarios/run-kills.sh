@@ -1,5 +1,6 @@
 #!/bin/bash
-# With a kill at any step, a run's work is delivered or kept, and a create is finished or removed.
+# Kills `run` and `create` at many steps. A run's work must be delivered or kept, and a new
+# container must be completed or removed.
 # slow: 35 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
@@ -47,7 +48,7 @@ ok cat /root/said
 says 'ended with status 0'
 holds "each outcome occurred: $unstarted not started, $kept kept, $delivered delivered" test $((unstarted * kept * delivered)) -gt 0
 
-step "The node goes down in the middle of a clone"
+step "The node crashes during a clone"
 ok systemctl stop agentguard
 for ((nth = 5; ; nth += 5)); do
     killed_at $nth agentguard clone 101 100 || abort "the clone was never killed after Proxmox had made the copy"

@@ -1,5 +1,6 @@
 #!/bin/bash
-# The copies of runs follow their source, and leave the router's leases and the pool to others.
+# Checks that the copies made by runs follow their source's policy, and do not exhaust DHCP leases
+# or storage.
 # slow: 45 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
@@ -22,7 +23,7 @@ ok agentguard set 101 --secrets anthropic --allow 192.168.10.20:11434
 ok agentguard clone 101 110
 start 110
 
-step "allow, revoke and set reach a run's copy at once, and not a clone"
+step "allow, revoke and set apply to a run's copy immediately, but not to a clone"
 begin --allow 192.168.10.20:80
 reaches 100 lanhost 192.168.10.20:11434
 reaches 100 lanhost 192.168.10.20:80
@@ -45,12 +46,12 @@ reaches 100 lanhost 192.168.10.20:80
 ok agentguard revoke 101 192.168.10.20:80
 cannot_reach 100 lanhost 192.168.10.20:80
 
-step "So does a hand edit, through the service"
+step "The service also applies a manual edit to the copy"
 sed -i '/^\[container.101\]/,/^\[/s/192.168.10.20:7/192.168.10.20:8/' $policy_file
 eventually "the copy has the edit" status_says 100 '.doors == ["192.168.10.20:8"]'
 cannot_reach 100 lanhost 192.168.10.20:7
 
-step "A quarantine covers the copy, and a release does not"
+step "A quarantine applies to the copy, but a release does not"
 reaches 100 internet 198.51.100.10:80
 ok agentguard quarantine 101
 says 'quarantine CT 100'
@@ -93,7 +94,7 @@ same "the router's leases" "$(leases)" "$before"
 
 mebibytes() { df --block-size=1M --output="$1" /srv/pool | tail -n 1; }
 
-step "A copy needs room beside the other copies, and a subvolume counts with what it holds"
+step "A copy needs free space in addition to the other copies, and a subvolume counts with its used size"
 in_guest 101 'head -c 209715200 /dev/zero >/root/data; sync'
 new_base 101
 # The space of the destroyed copies must be free before it is measured.

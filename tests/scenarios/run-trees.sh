@@ -1,5 +1,5 @@
 #!/bin/bash
-# What goes into a run comes back.
+# Checks that the files copied into a run are returned intact.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -17,7 +17,7 @@ git config --global protocol.file.allow always
 # Everything about a tree but its owners and times.
 describe() { (cd "$1" && find . -printf '%p %y %m %l\n' | sort && find . -type f -exec sha256sum {} + | sort); }
 
-step "Random trees and repositories come back unchanged from a run that does nothing"
+step "Random trees and repositories are returned unchanged by a run that does nothing"
 mkdir in
 ok perl -e 'srand(shift); my @names = ("a", "b c", "HEAD", "config", "hooks", "\xe9\n", "n" x 120);
     my @parts = ("..", "../", "./", "/", "//", "a", "/srv/app/", "x" x 70); sub pick { $_[rand @_] }
@@ -36,7 +36,7 @@ omits note:
 holds "the tree is large" test "$(find in | wc -l)" -gt 200
 holds "it is the same" diff <(describe in) <(describe out)
 
-step "The work comes back in a usable repository, with the config that went in"
+step "The work is returned as a usable repository, with its original config"
 ok agentguard run 101 --copy in/app:/srv/app --out /srv/app:worked -- sh -c 'echo new >lib/code
     printf "[core]\nfsmonitor = touch /root/hacked\n" | tee -a .git/config >>.git/modules/lib/config
     ln -s "$PWD/lib/code" absolute; ln -s lib/../lib dotted; for n in $(seq 30); do ln -s /etc/$n outside$n; done'
@@ -46,12 +46,12 @@ says '^ M lib'
 holds "git ran nothing of the guest's" test ! -e hacked
 same "the new links" "$(cat worked/absolute) $(readlink worked/dotted)" 'new lib/../lib'
 
-step "A worktree or a submodule is refused first, with advice that works"
+step "A worktree or a submodule is refused up front, with a fix that works"
 changes_nothing exits 125 agentguard run 101 --copy in/app/lib:/srv/app -- true
 ok sh -c "$(grep -o 'git clone.*' <<<"$out")"
 ok agentguard run 101 --copy DIR:/srv/app -- test -f .git/HEAD
 
-step "Files that only the base has do not come back"
+step "Files that exist only in the base are not returned"
 ok agentguard cp lib 101:/srv/app
 in_guest 101 'cd /srv/app; mkdir old; touch old/file deleted edited .git/refs/heads/stale'
 new_base 101
@@ -59,7 +59,7 @@ ok agentguard run 101 --copy lib:/srv/app --out /srv/app:merged -- sh -c 'test -
 says 'merged into' '/srv/app/old was left out' '/srv/app/deleted was left out'
 same "the result" "$(echo merged/* merged/.git/refs/heads/*)" "merged/code merged/edited merged/$(cd lib && echo .git/refs/heads/*)"
 
-step "cp takes and gives a tar archive"
+step "cp reads and writes tar archives"
 in_guest 101 'echo agent:x:1000:1000::/:/bin/sh >>/etc/passwd'
 ln lib/code lib/hard
 ok sh -c 'tar --create lib/code lib/hard | agentguard cp - 101:/srv/new'

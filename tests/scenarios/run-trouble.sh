@@ -1,5 +1,5 @@
 #!/bin/bash
-# However a run ends, its work is delivered or kept, and no other container is touched.
+# Checks that however a run ends, its work is delivered or kept, and no other container is affected.
 # slow: 40 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
@@ -24,7 +24,7 @@ sandbox 101
 ok agentguard allow 101 192.168.10.20:11434
 take_stock
 
-step "Ten at once"
+step "Ten concurrent runs"
 runners=()
 for n in {1..10}; do
     agentguard run 101 -- sh -c 'hostname; curl -sS http://192.168.10.20:11434/' >"/root/said.$n" 2>"/root/report.$n" &
@@ -35,7 +35,7 @@ cat /root/report.*
 same "answers from the allowed host" "$(cat /root/said.* | grep -c 'hello from lanhost')" 10
 nothing_is_left
 
-step "A place for the output that was taken meanwhile"
+step "The output path is taken during the run"
 begin --out /srv/work:/root/taken
 exits 125 agentguard run 101 --out /srv/work:/root/taken -- true
 says 'will write to'
@@ -65,7 +65,7 @@ ok pct destroy 100
 eventually "the run no longer lists it" last_run_is '.kept == null'
 nothing_is_left
 
-step "A live run is not reaped, and outlives the base and the source's /run"
+step "An active run is not reaped, and survives the loss of the base and of the source's state in /run"
 begin --out /srv/work:/root/alive --report /root/report
 rm -rf /run/agentguard
 ok agentguard internal reap
@@ -75,7 +75,7 @@ says 'changed +/srv/work/file' 'removed files are not listed'
 same "the work" "$(cat /root/alive/file)" hours
 take_stock
 
-step "A quarantined copy stays"
+step "A quarantined copy is kept"
 work=/dev/shm/work begin --out /dev/shm/work:/root/evidence
 ok agentguard set 100 --egress none
 ok agentguard quarantine 100
@@ -112,7 +112,7 @@ cp /root/policy $policy_file
 eventually "the service completes the hand-over" last_run_is '.state == "failed"'
 ok agentguard destroy 100 --yes
 
-step "A dead run's copy that cannot be destroyed yet is frozen meanwhile"
+step "The copy of a dead run is frozen until it can be destroyed"
 begin
 ok pct set 100 --lock backup
 kill -KILL $runner
@@ -120,7 +120,7 @@ eventually "it is frozen" is_frozen 100
 ok pct unlock 100
 nothing_will_be_left
 
-step "The node goes down during two runs"
+step "The node crashes during two runs"
 ok systemctl stop agentguard
 begin --out /srv/work:/root/lost
 kill -STOP $runner

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A secret for git: only these repositories, and only these branches.
+# Checks that a git secret applies only to the listed repositories and branches.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -28,14 +28,14 @@ sandbox 101
 set_secret github made-up-token --repo me/app --branches 'agent/*'
 ok agentguard set 101 --egress strict --secrets github
 
-step "It clones its repository, and no other"
+step "The container can clone only the listed repository"
 git_in clone https://github.com/me/app.git
 same "git's status" $status 0
 server_saw "authorization: Basic $(printf x-access-token:made-up-token | base64)"
 git_in clone https://github.com/me/other.git
 says 'remote: agentguard: the secret github applies only to these repositories: me/app'
 
-step "It pushes to its branches, and to no other ref"
+step "The container can push only to the listed branches"
 head -c "${PUSH_SIZE:-5M}" /dev/urandom >app/large
 git -C app add large
 git -C app commit --quiet --message work
@@ -66,7 +66,7 @@ git_in -C app fetch
 same "git's status" $status 0
 server_saw 'content-encoding: gzip'
 
-step "GitHub's API reads and opens a pull request, and writes no branch"
+step "The GitHub API allows reads and new pull requests, but no writes to branches"
 asks 101 --data '{}' https://api.github.com/repos/me/app/pulls
 server_saw 'authorization: Bearer made-up-token'
 for request in 'PUT me/app/contents/file' 'PATCH me/app/git/refs/heads/main' 'GET me/other'; do
@@ -74,13 +74,13 @@ for request in 'PUT me/app/contents/file' 'PATCH me/app/git/refs/heads/main' 'GE
     says 'status 403'
 done
 
-step "New options do not drop its limits unasked"
+step "Setting new options does not silently drop the secret's limits"
 exits 2 sh -c "echo made-up | agentguard secret set github --path '/repos/me/app/issues'"
 says 'add --yes'
 exits 2 agentguard secret set github --repo me/app --path /graphql --yes
 says 'would bypass --repo and --branches'
 
-step "A git host on the LAN needs no allow, and keeps its address"
+step "A git host on the LAN needs no allow entry, and keeps its address"
 dns-record git.example.org 192.168.10.20
 front lanhost 3000
 set_secret gitea made-up-gitea --host git.example.org:3000 --header 'Authorization: token {}' --repo me/other
@@ -100,7 +100,7 @@ asks 101 --insecure https://192.168.10.20:3000/
 says 'hello from'
 server_missed made-up
 
-step "With --address, its name needs no record"
+step "With --address, the host needs no DNS record"
 dns-record git.example.org
 set_secret gitea made-up-gitea --host git.example.org:3000 --address 192.168.10.20 --basic agent --yes
 asks 101 https://git.example.org:3000/

@@ -1,5 +1,6 @@
 #!/bin/bash
-# An allowlist covers what a model API is told to contact, and the built-in secrets allow only what agents need.
+# Checks that an allowlist also covers the hosts that a model API is asked to contact, and that the
+# built-in secrets allow only what agents need.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -22,12 +23,12 @@ serve_apis
 sandbox 101
 cp /opt/tests/fixtures/0.2.0/secrets-usual.json /etc/pve/priv/agentguard-secrets.json
 
-step "Without an allowlist, the API may be told to contact any host"
+step "Without an allowlist, the API may be asked to contact any host"
 ok agentguard set 101 --secrets anthropic,github
 names_server https://www.example.com/collect
 server_saw made-up-anthropic
 
-step "Secrets that 0.2.0 stored have today's limits"
+step "Secrets stored by 0.2.0 get the current limits"
 for request in 'GET api.anthropic.com/v1/files/file_1' 'GET api.github.com/repos/Team/app' 'GET api.github.com/repos/me/app/pulls/1'; do
     asks 101 --request "${request% *}" "https://${request#* }"
     server_saw made-up
@@ -39,7 +40,7 @@ for request in 'DELETE api.anthropic.com/v1/files/file_1' 'GET api.anthropic.com
     server_missed .
 done
 
-step "Under an allowlist, only a host in it"
+step "With an allowlist, the API may be asked to contact only the listed hosts"
 ok agentguard set 101 --egress strict --domains www.example.org
 names_server https://www.example.org/mcp
 server_saw made-up-anthropic
@@ -48,7 +49,7 @@ says '"permission_error"' 'agentguard: the request tells the API to contact www.
 server_missed .
 log_shows 101 'POST api.anthropic.com/v1/messages  403  refused: .*www.example.com'
 
-step "Compression bombs and many large requests do not end the proxy"
+step "Compression bombs and many large requests do not crash the proxy"
 proxy=$(proxy_pid 101)
 in_guest 101 'head -c 1000000 /dev/zero | gzip >/tmp/member; for n in $(seq 300); do cat /tmp/member; done >/tmp/bomb; head -c 30000000 /dev/zero >/tmp/large'
 asks 101 "${as_json[@]}" --max-time 60 --header 'Content-Encoding: gzip' --data-binary @/tmp/bomb $messages
@@ -59,7 +60,7 @@ same "the proxy's process" "$(proxy_pid 101)" "$proxy"
 names_server https://www.example.org/mcp
 server_saw made-up-anthropic
 
-step "A download that the proxy's end cuts short is an error"
+step "A download that is interrupted because the proxy stops is an error"
 ip netns exec internet socat TCP-LISTEN:8099,fork,reuseaddr SYSTEM:'echo HTTP/1.0 200 OK; echo; echo half; cat >/dev/null' >/dev/null 2>&1 &
 ok ip netns exec internet nft 'add rule ip api in ip daddr 198.51.100.10 tcp dport 80 redirect to :8099'
 for ending in "kill -KILL $proxy" 'systemctl stop agentguard-proxy@101'; do

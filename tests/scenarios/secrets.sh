@@ -1,5 +1,5 @@
 #!/bin/bash
-# A container uses a key that it cannot read.
+# Checks that a container can use a key without being able to read it.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -32,14 +32,14 @@ exits 2 agentguard secret set own
 says 'needs all of its options'
 exits 2 agentguard set defaults --secrets anthropic
 
-step "Without a secret, the guest's own key goes out"
+step "Without a secret, the guest's own key is sent"
 ok agentguard set 101 --egress allowlist --domains api.anthropic.com,shared.example.org --secrets anthropic
 says 'not set' 'agentguard secret set anthropic'
 asks 101 --header 'x-api-key: own-key' $messages
 server_saw 'x-api-key: own-key'
 reaches 101 internet "$api_address:443"
 
-step "With one, the proxy sets the header, and removes the guest's"
+step "With a secret, the proxy sets the header, and removes the guest's own"
 set_secret anthropic made-up-first "${mock_paths[@]}"
 for version in 1.1 2; do
     asks 101 "--http$version" --header 'x-api-key: own-key' --header 'Authorization: Bearer own-key' --cookie own-key=1 \
@@ -53,7 +53,7 @@ log_shows 101 'request +POST api.anthropic.com/v1/messages/echo  200  sent 24 B,
 ok agentguard log 101 --json
 omits in-query
 
-step "The placeholder and the trust are there for exec, SSH and services"
+step "The placeholder and the CA certificate are available to exec, SSH and services"
 in_guest 101 'env; cat /etc/systemd/system.conf.d/agentguard.conf'
 says '^ANTHROPIC_API_KEY=agentguard-placeholder' '^OWN=1' '^NODE_EXTRA_CA_CERTS=' '^DefaultEnvironment=ANTHROPIC_API_KEY'
 ok openssl x509 -noout -text -in "/proc/$(init_of 101)/root/usr/local/share/ca-certificates/agentguard.crt"
@@ -66,7 +66,7 @@ asks 101 --verbose https://shared.example.org/
 says 'issuer: CN=mock'
 server_missed made-up
 
-step "It serves only its paths, and only its host"
+step "A secret applies only to its host and paths"
 for path in /v1/oauth/token /v1/messages/../oauth/token '/v1/messages?key=own'; do
     asks 101 --path-as-is "https://api.anthropic.com$path"
     says '^agentguard: ' 'status 403'
@@ -81,7 +81,7 @@ asks 101 $messages/redirect
 says 'status 302'
 server_missed followed
 
-step "There is no way around it"
+step "The proxy cannot be bypassed"
 asks 101 http://api.anthropic.com/
 says 'only over HTTPS'
 avoid_proxy 101
@@ -89,7 +89,7 @@ resolves 101 shared.example.org "$api_address"
 cannot_reach 101 internet "$api_address:443"
 stop_avoiding 101
 
-step "Streams, gzip, trailers and a WebSocket pass untouched"
+step "Streams, gzip, trailers and WebSockets pass through unchanged"
 # An allowlist would require JSON in the body and in the WebSocket.
 ok agentguard set 101 --egress learn
 agentguard exec 101 -- curl -sSN $messages/events >/root/events &
@@ -106,7 +106,7 @@ says ' 101 ' 'echo frame'
 log_shows 101 '101  sent 6 B, received 11 B'
 ok agentguard set 101 --egress allowlist
 
-step "A rotation and a removal hold from the next request, on an open connection too"
+step "A rotation or removal applies from the next request, even on an open connection"
 mkfifo /root/requests
 agentguard exec 101 -- sh -c 'socat - OPENSSL:api.anthropic.com:443,cafile=$SSL_CERT_FILE' </root/requests >/root/replies &
 exec 5>/root/requests
@@ -125,7 +125,7 @@ in_guest 101 'cat /etc/environment'
 same "its environment" "$out" OWN=1
 set_secret anthropic made-up-third "${mock_paths[@]}"
 
-step "A server that the node does not trust gets nothing"
+step "Nothing is sent to a server that the node does not trust"
 dns-record api.openai.com 198.51.100.11
 set_secret openai made-up-openai
 ok agentguard set 101 --secrets openai
@@ -137,7 +137,7 @@ exits 1 agentguard verify 101 "${verify_targets[@]/www.example.org/api.openai.co
 says 'cannot use its secret for api.openai.com:443' 'update-ca-certificates'
 omits 'does not reach the internet'
 
-step "In each mode, after a rollback, and in a run"
+step "Secrets work in each mode, after a rollback, and in a run"
 ok agentguard set 101 --egress none
 says 'cannot use its secrets' 'agentguard set 101 --egress strict'
 ok agentguard set 101 --egress internet
@@ -155,7 +155,7 @@ json '.requests["api.anthropic.com"] | .count == 1 and .received == 19'
 ok agentguard status --prometheus
 says 'agentguard_proxy_requests_total\{vmid="101"\} 1$' 'agentguard_proxy_up\{vmid="101"\} 1$'
 
-step "A quarantine keeps the authority, and a damaged file refuses only those that need it"
+step "A quarantine keeps the CA, and a damaged file refuses only the containers that need it"
 authority() { openssl x509 -noout -pubkey -in "/proc/$(init_of 101)/root/usr/local/share/ca-certificates/agentguard.crt"; }
 before=$(authority)
 rm /tmp/second-event /root/events
@@ -185,7 +185,7 @@ ok agentguard check 103
 cat /root/secrets >/etc/pve/priv/agentguard-secrets.json
 eventually "its proxy is up" status_says 101 '.proxy_down == null'
 
-step "A copy by pct, with the profile in its mark, gets no secret"
+step "A clone made by pct, with the profile in its mark, gets no secret"
 ok agentguard set profile.keyed --secrets anthropic
 ok agentguard set 101 --reset
 ok agentguard set 101 --profile keyed --inbound 1-65535
@@ -203,7 +203,7 @@ omits placeholder
 ok agentguard allow 102 192.168.10.20:80
 holds "a section of its own grants none either" status_says 102 '.profile == "keyed" and .secrets == []'
 
-step "Nor does a neighbour, even through open ports"
+step "A neighbouring container gets no secret, even through open ports"
 address=$(agentguard status 101 --json | jq -r '.containers[0].addresses[0]')
 port=$(in-netns-of 101 ss --no-header --listening --tcp --processes | grep '"proxy"' | grep -oP '0\.0\.0\.0:\K\d+')
 ip netns exec lanhost ip route add "$api_address" via "$address"
@@ -213,13 +213,13 @@ omits 'timed out|refused'
 fails ip netns exec lanhost curl -sSk --max-time 2 $messages
 server_missed made-up
 
-step "Refusals do not crowd out the requests that were served"
+step "Refused requests do not displace successful ones in the log"
 in_guest 101 'curl -sS "https://api.anthropic.com/v1/other/[1-400]" >/dev/null'
 asks 101 $messages/served
 log_shows 101 'messages/served  200'
 log_shows 101 'refused more requests than the log lists'
 
-step "A secret that is taken off while it is stopped leaves no placeholder"
+step "A secret that is removed while the container is stopped leaves no placeholder"
 ok agentguard set 102 --egress internet --secrets anthropic
 in_guest 102 'grep placeholder /etc/environment'
 stop 102
@@ -228,7 +228,7 @@ start 102
 in_guest 102 'cat /etc/environment'
 omits placeholder
 
-step "After all that, no key is anywhere but in its file"
+step "The key appears nowhere except in its file"
 ok agentguard secret list
 says 'anthropic +api.anthropic.com +ANTHROPIC_API_KEY +- +101'
 { agentguard secret list --json; agentguard status --json; agentguard check 101 --json; journalctl; ps -eww -o args; } >/root/outputs

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Connections to the inbound ports: many of them, quiet ones, and large replies.
+# Tests connections to inbound ports, including many connections, idle connections and large
+# replies.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -56,12 +57,12 @@ ok ip netns exec lanhost perl -MIO::Socket::INET -MSocket -e 'for my $n (1 .. 90
 eventually "only the open ones are remembered" remembers_few
 keeps_ticking older
 
-step "A UDP reply in fragments"
+step "A fragmented UDP reply"
 in-netns-of 101 socat UDP-RECVFROM:5000,fork PIPE &
 is_echoed() { [ "$(head -c 3000 /dev/zero | ip netns exec admin socat -t1 - UDP:192.168.10.51:5000 | wc -c)" = 3000 ]; }
 eventually "all of it comes back" is_echoed
 
-step "With the table full, SSH still gets in, and the admin is told"
+step "When the connection table is full, SSH still works, and the admin is notified"
 # shellcheck disable=SC2016
 fill() { ok ip netns exec lanhost perl -MSocket -e 'for my $from (@ARGV) { for (20000 .. 55000) { socket my $s, PF_INET, SOCK_DGRAM, 0;
     bind $s, pack_sockaddr_in($_, inet_aton $from); send $s, "x", 0, pack_sockaddr_in(5000, inet_aton "192.168.10.51") } }' "$@"; }
@@ -73,7 +74,7 @@ log_shows 101 'full +x[0-9]+ .*inbound connections'
 ok agentguard status
 says 'inbound connections was full'
 
-step "So is a full table of UDP flows, which a restart empties"
+step "A full table of UDP flows is also reported, and a restart empties it"
 # shellcheck disable=SC2016
 ok in-netns-of 101 perl -MSocket -e 'for (1 .. 4) { socket my $s, PF_INET, SOCK_DGRAM, 0; push @open, $s;
     send $s, "x", 0, pack_sockaddr_in($_, inet_aton "203.0.113.10") for 20000 .. 39999 }'
@@ -84,7 +85,7 @@ ok pct reboot 101
 attempt agentguard doctor
 omits 'was full'
 
-step "A caller is answered through another NIC than the one that it called"
+step "A client receives its reply through a different NIC than the one that it connected to"
 create 102 --net1 name=eth1,bridge=vmbr1,ip=10.77.0.52/24
 ip -n lanhost route add 10.77.0.0/24 via 192.168.10.5
 start 102

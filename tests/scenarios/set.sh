@@ -1,5 +1,5 @@
 #!/bin/bash
-# `set`: every key, repairs, and whose the section is.
+# Tests `set` with every key, with repairs to the policy, and with sections of uncertain ownership.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -22,7 +22,7 @@ holds "it has no mark" test ! -e /etc/pve/firewall/101.fw
 ok agentguard enable 101
 blocked 101 lan_http lan_ollama
 
-step "A change applies at once, without the service, and binds the section to the id"
+step "A change applies immediately, without the service, and binds the section to the id"
 ok systemctl stop agentguard
 changes_nothing ok agentguard set 101 --allow 192.168.10.20:80 --dry-run
 ok agentguard set 101 --allow 192.168.10.20:80 --delete waive
@@ -46,14 +46,14 @@ for words in '101' '101 --keep 0' '101 --domains @cluade' '101 --delete kep' '10
     changes_nothing one_line . agentguard set $words
 done
 
-step "Mistakes are repaired one at a time"
+step "Errors are repaired one at a time"
 policy <<<$'[container.101]\nsnapshots = "off"\nalow = []\nkeep = 0'
 exits 1 agentguard set 101 --delete alow
 says 'key .keep.' 'agentguard set 101 --keep'
 omits 'key .alow.'
 ok agentguard set 101 --keep 1
 
-step "What cannot be meant gets a warning, whose fix removes it"
+step "An implausible value produces a warning, and its fix resolves the warning"
 policy <<'TOML'
 [container.101]
 snapshots = "off"
@@ -72,7 +72,7 @@ ok agentguard check 101
 omits 'policy key'
 has_line '^public = ."198.18.0.0/15"'
 
-step "A section whose owner is in doubt is not adopted in passing"
+step "A section of uncertain ownership is not adopted implicitly"
 for owner in 'hostname = "other"' 'id = "100-000000000001"'; do
     policy <<<$'[container.101]\nsnapshots = "off"\n'"$owner"
     changes_nothing exits 1 agentguard set 101 --keep 2
@@ -80,7 +80,7 @@ for owner in 'hostname = "other"' 'id = "100-000000000001"'; do
     ok agentguard set 101 --adopt
 done
 
-step "Nor is a looser clone accepted"
+step "A clone with a less strict policy is not accepted implicitly either"
 ok agentguard set 101 --egress none
 stop 101
 ok pct clone 101 102

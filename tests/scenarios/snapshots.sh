@@ -1,5 +1,5 @@
 #!/bin/bash
-# There is always a way back to before this boot.
+# Checks that a container can always be rolled back to its state before the current boot.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -12,7 +12,7 @@ next_start() {
     start "$1"
 }
 
-step "The first guarded start makes the base, before the guest runs"
+step "The first guarded start takes the base snapshot, before the guest runs"
 create 101
 ok pct snapshot 101 my-own
 guard 101
@@ -27,7 +27,7 @@ start 101
 exits 1 pct exec 101 -- test -e /root/damage
 same "snapshots straight after a rollback" "$(snapshots_of 101)" 'agentguard-base my-own'
 
-step "A later snapshot holds the last life's work, and nothing from this boot"
+step "A later snapshot contains the changes of the previous boot, and none of the current boot"
 ok pct exec 101 -- sh -c 'printf "#!/bin/sh\necho boot >>/root/boots\n" >/etc/rc.early; chmod +x /etc/rc.early'
 next_start 101
 eventually "the guest noted its boot" pct exec 101 -- test -s /root/boots
@@ -37,7 +37,7 @@ await_boot 101
 eventually "the guest noted its boot" pct exec 101 -- test -s /root/boots
 same "boots that the disk remembers" "$(pct exec 101 -- cat /root/boots)" boot
 
-step "Kept: the base, the day's first, the newest two, and the admin's own"
+step "The base, the day's first snapshot, the newest two and the admin's snapshots are kept"
 policy <<<$'[defaults]\nkeep = 2'
 made=("$first")
 for _ in 1 2 3 4; do
@@ -53,14 +53,14 @@ kept=$({
 same snapshots "$(snapshots_of 101)" "$kept"
 nothing_locked 101
 
-step "A lock that someone else set stays, and only warns where a snapshot exists"
+step "Another task's lock is kept, and causes only a warning if a snapshot exists"
 stop 101
 ok pct set 101 --lock mounted
 start 101
 says mounted
 ok grep -x 'lock: mounted' /etc/pve/lxc/101.conf
 
-step "On storage that cannot snapshot: required, best-effort, off"
+step "On storage without snapshot support: required, best-effort and off"
 create 102 --rootfs local:0
 guard 102
 refused 102 snapshot best-effort

@@ -1,5 +1,5 @@
 #!/bin/bash
-# What `status`, `doctor` and a start say of a container is what the kernel does.
+# Checks that `status`, `doctor` and the start log match the state of the kernel.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -7,7 +7,7 @@
 # shellcheck source=lib/service.sh
 . "$(dirname "$0")/lib/service.sh"
 
-step "status gives a static address, and the one from a lease"
+step "status shows a static address and a leased address"
 create 101
 create 102 --net0 name=eth0,bridge=vmbr0,ip=dhcp
 ok agentguard enable 101 102
@@ -18,7 +18,7 @@ json ".containers | map(.addresses) == [[\"192.168.10.51\"], [\"$lease\"]]"
 ok agentguard status
 says '^101 .* 192.168.10.51 +-$' "^102 .* $lease +-\$"
 
-step "With the switch on and the daemon stopped, there is no second layer"
+step "With the firewall enabled but its daemon stopped, there is no second layer"
 ok systemctl stop pve-firewall
 printf '[OPTIONS]\nenable: 1\n' >$cluster_fw
 start 101
@@ -32,7 +32,7 @@ stop 101
 start 101
 omits "without Proxmox's layer"
 
-step "With the nftables back end, its own tables count"
+step "With the nftables back end, status checks the tables of proxmox-firewall"
 ok systemctl stop pve-firewall
 install -D /bin/true /usr/libexec/proxmox/proxmox-firewall
 printf '[OPTIONS]\nnftables: 1\n' >/etc/pve/nodes/pve1/host.fw
@@ -48,7 +48,7 @@ ok agentguard doctor --json
 found proxmox-layer-off '.message | test("CT 102")'
 rm /etc/pve/nodes/pve1/host.fw $cluster_fw
 
-step "firewall=1 behind NAT without a conntrack zone is named"
+step "firewall=1 behind NAT without a conntrack zone is reported"
 ok sysctl net.bridge.bridge-nf-call-iptables=1
 create 103 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.53/24,gw=10.77.0.1,firewall=1
 ok agentguard enable 103

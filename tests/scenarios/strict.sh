@@ -1,5 +1,5 @@
 #!/bin/bash
-# egress = "strict", and entries such as NAME:PORT.
+# Tests egress = "strict", and entries of the form NAME:PORT.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -25,7 +25,7 @@ says 'hello from'
 reaches 101 internet 198.51.100.10:443
 reaches 101 internet 198.51.100.10:7
 
-step "An entry with a port opens only that one"
+step "An entry with a port allows only that port"
 resolves 101 cdn.example.net 198.51.100.12
 reaches 101 internet 198.51.100.12:7
 same "connections to its port 443" "$(connections_to 101 internet 198.51.100.12:443)" 0
@@ -48,13 +48,13 @@ asks 101 http://www.example.org/ --next --header 'Host: www.example.com' http://
 same "pages" "$(grep -c 'hello from' <<<"$out")" 1
 log_shows 101 'www.example.com.*by the proxy.*agentguard allow 101 www.example.com'
 
-step "It goes to the host that it names, whatever address the guest chose"
+step "A connection goes to the host that it names, regardless of the address that the guest used"
 arrivals watch internet elsewhere 'ip daddr 203.0.113.10'
 asks 101 --resolve WWW.example.org:443:203.0.113.10 https://WWW.example.org/
 says 'hello from'
 same "packets to the guest's choice" "$(arrivals count internet elsewhere)" 0
 
-step "Nothing passes beside the proxy"
+step "No traffic bypasses the proxy"
 avoid_proxy 101
 resolves 101 www.example.org 198.51.100.10
 cannot_reach 101 internet 198.51.100.10:443
@@ -69,7 +69,7 @@ reaches 101 internet 198.51.100.10:7
 ok agentguard revoke 101 www.example.org:7
 cannot_reach 101 internet 198.51.100.10:7
 
-step "The proxy connects to no local address, whatever DNS says"
+step "The proxy never connects to a local address, regardless of DNS"
 arrivals watch lanhost web 'tcp dport 443'
 at_address lanhost.example.org
 omits 'hello from'
@@ -81,7 +81,7 @@ says 'in its policy, but not open' 'agentguard allow 101 192.168.10.20:7/tcp'
 ok agentguard allow 101 192.168.10.20:443
 fetches 101 https://lanhost.example.org/
 
-step "explain and verify know the mode"
+step "explain and verify support the mode"
 ok agentguard explain 101 www.example.org
 says 'ports 80 and 443'
 exits 1 agentguard explain 101 www.example.org:22
@@ -89,7 +89,7 @@ exits 1 agentguard explain 101 198.51.100.10:443
 verify 0 101
 says "foreign name .*blocked +blocked +refused by agentguard's proxy" 'https .*open +open +the server answered'
 
-step "revoke cuts that name's connections, and no others"
+step "revoke drops only the connections to that name"
 ok agentguard allow 101 api.example.org
 for name in www api; do
     agentguard exec 101 -- sh -c "sleep 1000 | socat -d -d -t0 - OPENSSL:$name.example.org:443,verify=0" >/root/$name 2>&1 &
@@ -101,20 +101,20 @@ ok agentguard revoke 101 api.example.org
 eventually "that connection is cut" is_cut 198.51.100.11
 same "the other's connections" "$(to_host 198.51.100.10)" 1
 
-step "So does revoking the address that an allowed name led to"
+step "Revoking the address that an allowed name resolved to also drops the connections"
 agentguard exec 101 -- sh -c "sleep 1000 | socat -d -d -t0 - OPENSSL:198.51.100.10:443,snihost=lanhost.example.org,verify=0" >/root/lan 2>&1 &
 eventually "it is connected" grep -q 'starting data transfer' /root/lan
 same "its connections" "$(to_host 192.168.10.20)" 1
 ok agentguard revoke 101 192.168.10.20:443
 eventually "that connection is cut" is_cut 192.168.10.20
 
-step "So does a quarantine"
+step "A quarantine drops the connections"
 ok agentguard quarantine 101
 same "connections" "$(to_host 198.51.100.10)" 0
 ok agentguard release 101
 fetches 101 https://www.example.org/
 
-step "The proxy and the DNS reader have no privilege"
+step "The proxy and the DNS parser are unprivileged"
 filters_of() { grep -oP '^Seccomp_filters:\s*\K.*' "/proc/$1/status"; }
 for pid in "$(proxy_pid 101)" "$(resolver_pid)"; do
     ok cat "/proc/$pid/status"
@@ -123,7 +123,7 @@ for pid in "$(proxy_pid 101)" "$(resolver_pid)"; do
     same "its files" "$(ls -A "/proc/$pid/root/")" ''
 done
 
-step "While it is down nothing opens, and status says why"
+step "While the proxy is stopped, traffic is blocked, and status reports why"
 # The service would start the proxy again.
 ok systemctl stop agentguard
 ok systemctl stop agentguard-proxy@101
@@ -140,7 +140,7 @@ eventually "status names the signal" status_says 101 '.proxy_down.because // "" 
 eventually "it comes back by itself" status_says 101 '.proxy_down == null'
 fetches 101 https://www.example.org/
 
-step "A guest that floods harms only itself"
+step "A flood affects only the guest that sends it"
 sandbox 102
 ok agentguard set 102 --egress strict --domains www.example.org
 in-netns-of 101 perl -MIO::Socket::IP -e 'my @all = map { IO::Socket::IP->new(PeerAddr => "198.51.100.10:443", Blocking => 0) } 1 .. 900; sleep 1000' &
@@ -152,7 +152,7 @@ fetches 102 https://www.example.org/
 kill $flooder
 fetches 101 https://www.example.org/
 
-step "It goes with its container, and with its need"
+step "The proxy stops with its container, or when it is no longer needed"
 ok pct set 101 --net0 "$(setting 101 net0),firewall=1"
 is_online() { agentguard exec 101 -- curl -sS --max-time 2 https://www.example.org/ </dev/null; }
 eventually "it follows a NIC that was plugged again" is_online

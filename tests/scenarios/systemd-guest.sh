@@ -1,5 +1,6 @@
 #!/bin/bash
-# A Debian guest with systemd-networkd and systemd-resolved is online, confined, and quiet in the log.
+# Checks that a Debian guest with systemd-networkd and systemd-resolved is online, confined, and
+# causes no log noise.
 # slow: 45 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -32,7 +33,7 @@ flavour=systemd create 101 --net0 name=eth0,bridge=vmbr0,ip=dhcp --features nest
 ok chmod 755 /srv/pool/images/101/*
 guard 101
 
-step "It is online, and its log is quiet"
+step "The guest is online, and its log has no noise"
 start 101
 is_online_through_resolved
 log_is_quiet
@@ -42,7 +43,7 @@ start 101
 is_online_through_resolved
 log_is_quiet
 
-step "What resolved forwards is judged"
+step "The queries that systemd-resolved forwards are filtered"
 inside 101 'resolvectl query api.example.org'
 says 'not found'
 log_shows 101 'lookup +api.example.org .*allow 101 api.example.org'

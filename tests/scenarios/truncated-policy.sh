@@ -1,5 +1,5 @@
 #!/bin/bash
-# An emptied or truncated policy file never gives a container more access.
+# Checks that an emptied or truncated policy file never gives a container more access.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -37,7 +37,7 @@ holds "the status shows it" status_says 101 '.kernel == "outdated"'
 exits 1 agentguard doctor --json
 found policy-truncated
 
-step "A restart of the service and other commands do not end that"
+step "The last good rules survive a restart of the service, and other commands"
 ok systemctl restart agentguard
 ok agentguard set 102 --keep 3
 ok agentguard allow 102 10.0.0.20
@@ -57,7 +57,7 @@ is_strict
 blocked 101 lan_ollama
 holds "later changes stay" grep -q 10.0.0.20 $policy_file
 
-step "A cut, NUL bytes or a deletion keep it from starting again, even without the service"
+step "Truncation, NUL bytes or deletion prevent the next start, even without the service"
 ok systemctl stop agentguard
 policy <<<"$good"
 restart 101
@@ -76,7 +76,7 @@ ok systemctl start agentguard
 start 101
 is_strict
 
-step "A deliberate change still opens it"
+step "A deliberate change still grants access"
 for change in 'follow_fix 2' 'ok agentguard set 101 --egress internet' 'ok agentguard set 101 --reset' \
     "section 'egress = \"internet\"'"; do
     ok agentguard set 101 --egress strict
@@ -87,7 +87,7 @@ for change in 'follow_fix 2' 'ok agentguard set 101 --egress internet' 'ok agent
 done
 gets_through 101 public_host
 
-step "So does deleting a line that is not the last"
+step "Deleting a line other than the last also counts as deliberate"
 section 'egress = "none"' 'keep = 2'
 eventually "it has no internet" status_says 101 '.egress == "none"'
 section 'keep = 2'
@@ -102,7 +102,7 @@ eventually "the history has dropped it" not grep -q container.102 $policy_histor
 ok agentguard set defaults --restore
 says 'lost no settings'
 
-step "A damaged history is an error that names its fix"
+step "A damaged history is an error that includes a fix"
 echo '{' >$policy_history
 exits 1 agentguard check 101
 says "rm $policy_history"

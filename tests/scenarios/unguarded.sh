@@ -1,5 +1,5 @@
 #!/bin/bash
-# Containers without the guard never suffer from it.
+# Checks that faults in agentguard never affect unguarded containers.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -21,7 +21,7 @@ replace $binary 'exit 70'
 restart 102
 unconfined 102
 
-step "The binary is missing: only the guarded container stays down"
+step "If the binary is missing, only the guarded container fails to start"
 rm $binary
 restart 102
 unconfined 102
@@ -40,7 +40,7 @@ leave_rules_behind() {
     create 101
 }
 
-step "A new CT 101 meets the old one's rules, and the binary is still missing"
+step "A new CT 101 starts despite the old container's rules, while the binary is still missing"
 leave_rules_behind
 start 101
 unconfined 101
@@ -48,7 +48,7 @@ online 101
 stop 101
 restore $binary
 
-step "The same, with the binary back"
+step "The same case, with the binary restored"
 guard 101
 leave_rules_behind
 restore $binary
@@ -56,13 +56,13 @@ start 101
 unconfined 101
 online 101
 
-step "A config that cannot be read lets only a container through that was never guarded"
+step "If its config is unreadable, a container starts only if it was never guarded"
 mount -t tmpfs gone /etc/pve
 fails env LXC_NAME=101 /usr/share/agentguard/start-host
 ok env LXC_NAME=102 /usr/share/agentguard/start-host
 unmount /etc/pve
 
-step "The node's own traffic passes beside a guarded container"
+step "The node's own traffic is unaffected by a guarded container"
 guard 102
 restart 102
 confined 102

@@ -59,7 +59,7 @@ ok agentguard quarantine 103
 for vmid in 101 102 103; do stop $vmid; done
 ok pct clone 102 104 --full 1
 
-step "The old release starts nothing looser than intended"
+step "After a downgrade, no container starts with more access than intended"
 install_old 0.1.0
 refused 102 'policy key .id.'
 refused 104 'copy of CT 102'
@@ -70,7 +70,7 @@ gets_through 101 ten_net
 flooding
 nothing_leaked
 
-step "Where it drops an id from a mark, this release finds it again"
+step "If the old release drops an id from a mark, this release recovers it"
 id=$(id_of 102)
 ok agentguard quarantine 102
 holds "the mark has no id" not id_of 102

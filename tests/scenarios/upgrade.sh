@@ -1,5 +1,5 @@
 #!/bin/bash
-# The package is upgraded, removed, purged and installed while containers run.
+# Upgrades, removes, purges and reinstalls the package while containers are running.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh

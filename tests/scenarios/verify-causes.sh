@@ -1,5 +1,6 @@
 #!/bin/bash
-# verify fails whenever the guest is offline, and names a cause whose fix brings it online.
+# Checks that verify fails whenever the guest is offline, and reports a cause whose fix brings it
+# online.
 # slow: 110 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -42,12 +43,12 @@ is_mended guest-address
 in_guest 'ip route replace default via 192.168.10.20'
 is_mended other-gateway
 
-step "A blocked resolver, named behind a link that stays in the guest"
+step "A blocked resolver, configured through a symbolic link inside the guest"
 in_guest 'echo nameserver 192.168.10.20 >/run/resolv.conf; ln -sf /run/resolv.conf /etc/resolv.conf'
 is_mended resolver-blocked
 json 'any(.probes[]; .detail == "198.51.100.10, from 192.168.10.20")'
 
-step "A link to a file that only the node has, and a pipe, name no resolver"
+step "A link to a file that exists only on the node, or a pipe, yields no resolver"
 echo 'nameserver 192.168.10.1' >/run/only-on-the-node
 for make in 'ln -s ../../../../run/only-on-the-node' mkfifo; do
     in_guest "rm /etc/resolv.conf; $make /etc/resolv.conf"
@@ -55,7 +56,7 @@ for make in 'ln -s ../../../../run/only-on-the-node' mkfifo; do
     says 'resolver 127.0.0.1 gives no answer'
 done
 
-step "A stub on loopback"
+step "A stub resolver on loopback"
 ok agentguard set 101 --dns 192.168.10.20
 in_guest 'rm /etc/resolv.conf; echo nameserver 127.0.0.53 >/etc/resolv.conf'
 ok in-netns-of 101 dnsmasq --conf-file=/dev/null --user=root --no-resolv --no-hosts --cache-size=0 \
@@ -64,13 +65,13 @@ is_mended resolver-blocked
 kill "$(cat /run/stub.pid)"
 in_guest 'echo nameserver 192.168.10.1 >/etc/resolv.conf'
 
-step "Names that are answered from 198.18.0.0/15"
+step "Names that resolve to addresses in 198.18.0.0/15"
 ip -n internet address add 198.18.0.7/32 dev eth0
 dns-record www.example.org 198.18.0.7
 is_mended fake-addresses
 dns-record www.example.org 198.51.100.10
 
-step "Another firewall drops what the node forwards"
+step "Another firewall drops the packets that the node forwards"
 drop_forwarded
 attempt agentguard doctor --json
 found forward-drop
@@ -79,7 +80,7 @@ attempt agentguard doctor
 omits 'forwarded packets'
 pass_forwarded
 
-step "A resolver that the node cannot reach, whether or not the tried name is listed"
+step "A resolver that the node cannot reach, whether or not the test name is listed"
 ok agentguard set 101 --egress allowlist --domains api.example.org --dns 192.168.10.99
 verify 1 101 --json
 found resolver-silent '.message | contains("192.168.10.99")'

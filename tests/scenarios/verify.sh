@@ -1,5 +1,5 @@
 #!/bin/bash
-# verify believes only what it can see.
+# Checks that verify passes only on the evidence of its own probes.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
@@ -7,7 +7,7 @@ create 101
 start 101
 unconfined 101
 
-step "It passes on a confined container, with no tool in the guest"
+step "verify passes on a confined container, without any tool in the guest"
 guard 101
 restart 101
 ok pct exec 101 -- rm /usr/bin/curl /usr/bin/dig /usr/bin/ping /usr/bin/socat
@@ -21,7 +21,7 @@ holds "its HTTPS probe arrived" test "$(arrivals count internet verify)" -gt 0
 verify 0 101 --json
 json '.passed and .findings == []'
 
-step "Its probes are not logged or counted as the guest's"
+step "The probes are not logged or counted as the guest's traffic"
 ok agentguard log 101
 omits '192.168.10.20|8006'
 counted() { for set in denied forged; do nft list set netdev agentguard $set; done | grep -c veth101i0; }
@@ -31,24 +31,24 @@ ok agentguard log 101
 says '192.168.10.20:80'
 same "counters of CT 101 after a packet of its own" "$(counted)" 1
 
-step "It fails when the internet is out of reach"
+step "verify fails if the internet is unreachable"
 ip -n internet link set eth0 down
 verify 1 101
 ip -n internet link set eth0 up
 
-step "It fails when the rules are gone"
+step "verify fails if the rules are missing"
 ok systemctl stop agentguard
 remove_filter
 unconfined 101
 verify 1 101
 
-step "Silence that is not our rules' doing is inconclusive"
+step "A timeout that agentguard's rules did not cause is inconclusive"
 ok nft 'add table bridge other; add chain bridge other in { type filter hook prerouting priority 0; };
     add rule bridge other in ip daddr 192.168.10.0/24 th dport != 53 drop'
 verify 1 101
 says inconclusive
 
-step "It cannot run on a stopped container"
+step "verify cannot run on a stopped container"
 stop 101
 verify 2 101
 says 'not running|stopped'

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A container with DHCP, on a bridge that the admin has put on a VLAN.
+# Tests a container that uses DHCP, on a bridge that is attached to a VLAN.
 # needs: vm
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -12,11 +12,11 @@ ip link add link eno2 name eno2.30 type vlan id 30
 bridge_on eno2.30
 create 101 --net0 name=eth0,bridge=vmbr2,ip=dhcp
 
-step "Without the guard everything gets through"
+step "Without the guard, every probe gets through"
 start 101
 gets_through 101 "${probes[@]}"
 
-step "With it nothing does, and only the lease can have told the gateway"
+step "With the guard, no probe gets through, and the gateway is known only from the lease"
 guard 101
 restart 101
 await_leased_gateway 101

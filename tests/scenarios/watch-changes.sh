@@ -1,5 +1,5 @@
 #!/bin/bash
-# The service follows NICs and the policy, and outlasts pmxcfs.
+# Checks that the service follows changes to NICs and the policy, and keeps working without pmxcfs.
 # slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -22,7 +22,7 @@ guard 101
 await_confined 101
 confined 101
 
-step "A hot-plugged NIC passes nothing until it is planned"
+step "A hot-plugged NIC passes no traffic until it has rules"
 policy <<<"$defaults"$'\nallow = ["10.77.0.1:22"]'
 eventually "the door is open" status_says 101 '.doors == ["10.77.0.1:22"]'
 ok systemctl stop agentguard
@@ -63,7 +63,7 @@ ok agentguard revoke 101 10.0.0.20:1
 blocked 101 public_host
 echo "$storages" >/etc/pve/storage.cfg
 
-step "An edit of the policy applies, in the Notes too"
+step "An edit of the policy is applied, and updates the Notes"
 ok agentguard enable 101
 blocked 101 lan_ollama
 policy <<<"$defaults"$'\nallow = ["192.168.10.20:11434"]'
@@ -71,7 +71,7 @@ eventually "the door is open" status_says 101 '.doors == ["192.168.10.20:11434"]
 gets_through 101 lan_ollama
 eventually "the Notes name the door" grep -q '^#.*11434' /etc/pve/lxc/101.conf
 
-step "A broken edit keeps the last good rules, and says so"
+step "An invalid edit keeps the last good rules, and is reported"
 policy <<<"$defaults"$'\nalow = ["192.168.10.20"]'
 logged 'CT 101: it keeps its last good rules.*alow.*agentguard.toml:3'
 log_shows 101 'policy .*last good rules'
@@ -82,7 +82,7 @@ delete_rules
 eventually "the last good rules are back" status_says 101 '.kernel == "outdated"'
 gets_through 101 lan_ollama
 
-step "Without pmxcfs, a missing policy is not an empty one, and repairs go on"
+step "Without pmxcfs, the missing policy is not treated as empty, and repairs continue"
 policy <<<"$defaults"$'\ndeny = ["203.0.113.10"]'
 await_confined 101
 blocked 101 lan_ollama public_host
@@ -99,7 +99,7 @@ await_confined 101
 gets_through 101 public_host
 same "the service's process" "$(service_pid)" "$pid"
 
-step "It does not bring back a guard that was removed"
+step "The service does not restore a guard that was removed"
 ok agentguard disable 101
 sleep 2
 unconfined 101

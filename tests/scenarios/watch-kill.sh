@@ -1,5 +1,5 @@
 #!/bin/bash
-# Killing the service at any moment opens nothing, and ends in the same rules.
+# Checks that killing the service at any moment grants no access, and results in the same rules.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -19,7 +19,7 @@ start 102
 fetches 102 http://www.example.org/
 rules=$(rule_lines)
 
-step "Two guests flood the LAN and an address that is not admitted, while doors change and the service dies"
+step "Two guests flood the LAN and a denied address, while the policy changes and the service is killed"
 arrivals watch lanhost flood icmp type echo-request
 arrivals watch internet flood ip daddr 203.0.113.10
 arrivals watch internet admitted ip daddr 198.51.100.10 icmp type echo-request
@@ -51,7 +51,7 @@ for vmid in 101 102; do
     nothing_locked $vmid
 done
 
-step "Its resolver is killed"
+step "The service's resolver process is killed"
 pid=$(resolver_pid)
 kill -KILL "$pid"
 fetches 101 http://www.example.org/

@@ -1,11 +1,11 @@
 #!/bin/bash
-# The service puts back what is taken from the rules.
+# Checks that the service restores rules that were removed or damaged.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
 . "$(dirname "$0")/lib/service.sh"
 
-step "The package runs it, ahead of the guests"
+step "The package starts the service before the guests"
 ok systemctl is-enabled agentguard
 ok systemctl is-active agentguard
 ok systemctl show --property Before agentguard
@@ -44,7 +44,7 @@ for damage in \
 done
 confined 101
 
-step "nft flush ruleset, while the DHCP server is silent: the lease comes from the copy"
+step "After a flush with no DHCP server responding, the lease is restored from the saved copy"
 ip netns exec router nft 'add table ip mute; add chain ip mute in { type filter hook input priority 0; }; add rule ip mute in udp dport 67 drop'
 ok nft flush ruleset
 eventually "the rules are back" rules_are "$rules"
@@ -53,7 +53,7 @@ confined 101
 ip netns exec router nft delete table ip mute
 log_shows 102 'repair .*have been restored'
 
-step "Root gets one mail for all that"
+step "Root receives a single mail for all of these repairs"
 mailed 'CT 101: its kernel rules were changed'
 same "mails" "$(mails_sent)" 1
 
@@ -63,7 +63,7 @@ ok nft "flush ruleset; include \"/tmp/saved.nft\""
 await_confined 101
 confined 102
 
-step "If nft is broken too, the NICs go down until it works"
+step "If nft is also broken, the NICs are taken down until it works"
 replace /usr/sbin/nft 'echo "Error: out of cheese" >&2; exit 1'
 ok /usr/sbin/nft.real flush ruleset
 is_up() { grep -q ',UP' <<<"$(ip link show "$1")"; }
@@ -73,7 +73,7 @@ restore /usr/sbin/nft
 eventually "the veth is up" is_up veth101i0
 confined 101
 
-step "Stopping the service opens nothing, and a start works without it"
+step "Stopping the service grants no access, and a start works without it"
 ok systemctl stop agentguard
 confined 101
 restart 102
@@ -81,7 +81,7 @@ confined 102
 ok agentguard status
 says 'service is not running'
 
-step "What was flushed meanwhile is back when it starts"
+step "Rules that were flushed meanwhile are restored when the service starts"
 delete_rules
 blocked 101 "${everyday_probes[@]}"
 ok systemctl start agentguard
@@ -89,7 +89,7 @@ await_confined 101
 confined 101
 confined 102
 
-step "It removes the rules that a stop left behind"
+step "The service removes rules that a stop left behind"
 ok pct set 102 --delete hookscript
 stop 102
 eventually "CT 102 has no rules left" not has_rules 102

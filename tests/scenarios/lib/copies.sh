@@ -68,7 +68,7 @@ works_on() {
     mkdir -p /root/in
     echo task >/root/in/task
 
-    step "A copy is of the base, whatever its source has done since"
+    step "A copy is made from the base, regardless of later changes to its source"
     ok agentguard clone 101 110 --json
     json ".linked == $2"
     ok agentguard cp 110:/data/state /root/state

@@ -6,12 +6,12 @@ close_every_leak() {
     local probes=("${routed_probes[@]}" "${wire_probes[@]}" "${forged_probes[@]}" "${inbound_probes[@]}" via_ifb)
     create 101 --net0 "$1"
 
-    step "Without the guard everything gets through"
+    step "Without the guard, every probe gets through"
     start 101
     gets_through 101 "${probes[@]}"
     stop 101
 
-    step "With it nothing does, although the datacenter firewall is off"
+    step "With the guard, no probe gets through, although the datacenter firewall is disabled"
     guard 101
     start 101
     online 101

@@ -1,5 +1,6 @@
 #!/bin/bash
-# The advice that needs Proxmox's own tools, and what agentguard reads of its firewall.
+# Tests the fixes that need Proxmox's own tools, and how agentguard reads the state of the Proxmox
+# firewall.
 # shellcheck disable=SC2016 # `advice` expands its setup
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -31,7 +32,7 @@ create 101 --rootfs local:0 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.51/24,gw=10
 guard 101
 only=move-volume advice snapshot :
 
-step "Proxmox's layer is on once its daemon has loaded the container's rules"
+step "Proxmox's layer is active once its daemon has loaded the container's rules"
 printf '[OPTIONS]\nenable: 1\n' >$cluster_fw
 start 101
 eventually "the layer is on" status_says 101 '.proxmox_layer_off == []'

@@ -1,6 +1,7 @@
 #!/bin/bash
 # shellcheck disable=SC2154 # lib/ sets them
-# With AppArmor, the container runs under Proxmox's profile, and LXC's hooks under that of lxc-start.
+# Tests AppArmor. The container runs under Proxmox's profile, and the LXC hooks run under that of
+# lxc-start.
 # needs: vm
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -22,7 +23,7 @@ unconfined 101
 reaches 101 internet 203.0.113.10:80
 stop 101
 
-step "A guarded start takes its snapshot, and the profile is in force"
+step "A guarded start takes its snapshot, and the profile is enforced"
 policy <<<$'[container.101]\negress = "allowlist"\ndomains = ["*.example.org"]'
 guard 101
 start 101

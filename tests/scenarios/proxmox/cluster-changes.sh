@@ -1,6 +1,7 @@
 #!/bin/bash
 # shellcheck disable=SC2154 # lib/ sets them
-# A running container follows what is changed on another node: the policy, its addresses, and SDN.
+# Checks that a running container follows changes made on another node to the policy, that node's
+# addresses and SDN.
 # needs: cluster
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -26,7 +27,7 @@ ok on pve2 sed -i /^allow/d "$policy_file"
 eventually "the rules follow" not is_open 101 192.168.10.20:11434
 blocked 101 lan_ollama
 
-step "Commands on pve2 change the defaults, and leave a container to its own node"
+step "Commands on pve2 change the defaults, but leave a container to its own node"
 ok on pve2 agentguard set defaults --deny 203.0.113.10
 eventually "the rules follow" not is_open 101 203.0.113.10:80
 blocked 101 public_host
@@ -64,14 +65,14 @@ ok on pve2 ip address add 192.0.2.129/28 dev vmbr1
 eventually "the rules follow" not is_open 101 192.0.2.130:22
 cannot_reach 101 router 192.0.2.130:22
 
-step "What a tunnel of pve2 leads to stays on the internet"
+step "Networks behind a tunnel on pve2 still count as the internet"
 ok on pve2 ip link add wg0 up type veth peer name wg0p
 ok on pve2 ip route add 203.0.113.0/24 dev wg0
 ok on pve2 ip address add 192.0.2.146/32 dev wg0
 eventually "the rules follow" not is_open 101 192.0.2.146:22
 gets_through 101 public_host
 
-step "pve2 mends its file, and writes it only then"
+step "pve2 rewrites its file only when it needs repair"
 echo damaged >$published
 eventually "the file is whole" grep -q 192.0.2.145 $published
 written=$(stat --format %Y $published)
@@ -99,7 +100,7 @@ exits 1 agentguard explain 101 203.0.113.10:80
 says 'subnet of the SDN zone far'
 online 101
 
-step "A purge takes the node's file along"
+step "A purge deletes the node's file"
 ok on pve2 env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet purge agentguard
 holds "the file is gone" test ! -e $published
 eventually "the rules follow" is_open 101 192.0.2.145:22

@@ -1,6 +1,6 @@
 #!/bin/bash
 # shellcheck disable=SC2154 # lib/ sets them
-# A guarded container under Proxmox's HA manager.
+# Tests a guarded container under the Proxmox HA manager.
 # needs: cluster
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -35,7 +35,7 @@ for node in pve1 pve2; do
 done
 patiently 180 "HA has taken it over" runs_under_ha
 
-step "A rollback stops and starts it through HA"
+step "A rollback stops and starts the container through HA"
 inside 101 'touch /root/later'
 changes_nothing ok agentguard rollback 101 --dry-run
 says 'stop it through HA' 'start it again through HA'
@@ -48,7 +48,7 @@ same "the status of a test for the later file" "$status" 1
 confined 101
 holds "HA has seen no failure" not grep -E 'unable to|failed|relocat' <<<"$(ha_log)"
 
-step "When the rollback fails, HA starts it again"
+step "If the rollback fails, HA starts the container again"
 # shellcheck disable=SC2016 # the mock expands it
 replace /usr/sbin/pct '[ "$1" != rollback ] || { echo "no space left" >&2; exit 1; }; exec perl -T /usr/sbin/pct.real "$@"'
 exits 2 agentguard rollback 101 --yes
@@ -57,7 +57,7 @@ restore /usr/sbin/pct
 same "the requested state" "$(requested)" started
 patiently 120 "it runs" runs_under_ha
 
-step "HA moves it, and it is confined there"
+step "HA migrates the container, and it is confined on the other node"
 ok ha-manager relocate ct:101 pve2
 patiently 60 "HA is moving it" ha_says '.state == "relocate" or .node == "pve2"'
 patiently 180 "it runs on pve2" ha_says '.node == "pve2" and .running == 1'
@@ -65,7 +65,7 @@ await_boot 101
 confined 101
 holds "pve1 has no rules left" not has_rules_on pve1 101
 
-step "A quarantined container is rolled back, though it is frozen, and stays cut off"
+step "A quarantined container is rolled back although it is frozen, and stays isolated"
 gets_through 101 public_host
 ok on pve2 agentguard quarantine 101
 ok on pve2 agentguard rollback 101 --yes
@@ -73,7 +73,7 @@ eventually "it has an address" quietly address_of 101
 blocked 101 public_host lan_http
 ok on pve2 agentguard release 101
 
-step "A refused start ends in HA's error state, and root is told how to get out of it"
+step "A refused start ends in HA's error state, and root is told how to recover"
 ok on pve2 pct set 101 --dev0 /dev/net/tun
 ok on pve2 lxc-stop --kill --name 101
 patiently 120 "HA has given up" ha_says '.state == "error"'

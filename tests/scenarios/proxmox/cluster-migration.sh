@@ -1,6 +1,7 @@
 #!/bin/bash
 # shellcheck disable=SC2154 # lib/ sets them
-# A container stays confined, stays itself and stays quarantined when it moves to another node.
+# Checks that a container keeps its confinement, identity and quarantine when it migrates to another
+# node.
 # needs: cluster
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -20,7 +21,7 @@ ok on pve2 pct stop 101
 ok on pve2 pct migrate 101 pve1
 arrivals watch lanhost flood icmp type echo-request
 
-step "Guarded, it leaks nothing on its way"
+step "The guarded container leaks nothing during migration"
 ok agentguard enable 101
 ok agentguard allow 101 192.168.10.20:11434
 id=$(id_of 101)
@@ -40,7 +41,7 @@ says 'start +LAN blocked'
 ok on pve2 pct stop 101
 nothing_leaked
 
-step "Each node keeps the names that it has learned, and says so"
+step "Each node keeps the names that it has learned, and reports that"
 create 102
 start 102
 unconfined 102
@@ -63,7 +64,7 @@ ok agentguard domains 102 --json
 json '.learned == ["www.example.org"]'
 ok agentguard set 102 --delete egress
 
-step "A quarantine moves with it, and ends on the other node"
+step "A quarantine migrates with the container, and can be released on the other node"
 gets_through 102 public_host
 ok agentguard quarantine 102
 stop 102

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The cluster splits, and neither node has quorum.
+# Splits the cluster, so that neither node has quorum.
 # needs: cluster
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -29,7 +29,7 @@ exits 1 agentguard doctor
 says quorum 'pve2'
 fails pct start 102
 
-step "It stays confined when pmxcfs and the service start without corosync"
+step "The container stays confined when pmxcfs and the service start without corosync"
 ok systemctl stop corosync
 ok systemctl restart --job-mode ignore-requirements pve-cluster
 ok systemctl restart agentguard
@@ -46,7 +46,7 @@ cannot_reach 101 internet 198.51.100.11:80
 ok agentguard quarantine 102
 holds "the mark could not be written" not is_marked_quarantined 102
 
-step "With quorum back, the cluster learns what it has missed"
+step "When quorum returns, the quarantine is recorded for the cluster"
 mend_cluster
 eventually "the new address is published" grep -q 203.0.113.10 /etc/pve/nodes/pve1/agentguard-networks.json
 eventually "the running container's mark has the quarantine" is_marked_quarantined 101
@@ -56,7 +56,7 @@ ok on pve2 pct start 102
 eventually "it has an address" quietly address_of 102
 cannot_reach 102 internet 198.51.100.11:80
 
-step "A release on pve2 holds on pve1 too"
+step "A release on pve2 also applies on pve1"
 ok on pve2 agentguard release 102
 await_boot 102
 ok on pve2 pct migrate 102 pve1 --restart

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The trial of the datacenter firewall switches every node on, and off again.
+# Checks that a trial enables the datacenter firewall on every node, and disables it again.
 # needs: cluster
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -26,13 +26,13 @@ holds "a stranger gets into pve2" gets_into_pve2 far
 ok agentguard datacenter allow 192.168.20.30
 cp $cluster_fw /root/original.fw
 
-step "It refuses to lock the admin out of pve2"
+step "datacenter enable refuses to lock the admin out of pve2"
 printf '[RULES]\nIN DROP -source 192.168.20.0/24\n' >/etc/pve/nodes/pve2/host.fw
 exits 1 "${as_admin[@]}" root@192.168.10.5 agentguard datacenter enable
 says 'on node pve2, .*192.168.20.30'
 rm /etc/pve/nodes/pve2/host.fw
 
-step "Neither pve2 nor a session from it confirms, and both nodes open again"
+step "The trial cannot be confirmed on or from pve2, and both nodes become reachable again"
 ok "${as_admin[@]}" root@192.168.10.5 agentguard datacenter enable --timeout 60
 eventually "pve2 shuts the stranger out" not gets_into_pve2 far
 exits 1 on pve2 ssh pve1 agentguard datacenter confirm
@@ -42,7 +42,7 @@ says 'not on trial on this node' 'confirm it there'
 await_revert
 eventually "pve2 lets the stranger in" gets_into_pve2 far
 
-step "The rules cost the quorum, and the trial still ends"
+step "The trial ends even if the rules cause a loss of quorum"
 printf '[RULES]\nIN DROP -p udp -dport 5405\n' >>$cluster_fw
 cp $cluster_fw /root/original.fw
 ok "${as_admin[@]}" root@192.168.10.5 agentguard datacenter enable --timeout 75

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The other node has release 0.1.0, and then no agentguard at all.
+# Tests a cluster whose other node has release 0.1.0, and then no agentguard at all.
 # needs: cluster release-0.1.0
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -30,7 +30,7 @@ await_boot 101
 confined 101
 same "its id" "$(id_of 101)" "$id"
 
-step "And refuses one that has"
+step "0.1.0 refuses a container whose policy has a newer key"
 ok agentguard allow 101 192.168.10.20:11434
 stop 101
 ok pct migrate 101 pve2
@@ -38,7 +38,7 @@ fails on pve2 pct start 101
 says 'refusing to start' '[`]id'
 holds "CT 101 is down" is_stopped 101
 
-step "Without the package it does not start"
+step "Without the package, the container does not start"
 ok "${apt_on_pve2[@]}" purge agentguard
 attempt agentguard doctor
 says 'node pve2 lacks agentguard'
@@ -46,7 +46,7 @@ fails on pve2 pct start 101
 says 'snippets/agentguard'
 holds "CT 101 is down" is_stopped 101
 
-step "Back on pve1 it has its policy"
+step "Back on pve1, the container has its policy"
 ok on pve2 pct migrate 101 pve1
 start 101
 confined 101

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `diff`, `cp`, `clone` and `run` on a raw image on btrfs.
+# Tests `diff`, `cp`, `clone` and `run` on a raw image on btrfs.
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/copies.sh

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `diff`, `cp`, `clone` and `run` on a btrfs subvolume.
+# Tests `diff`, `cp`, `clone` and `run` on a btrfs subvolume.
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/copies.sh

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `diff`, `cp`, `clone` and `run` on LVM-thin.
+# Tests `diff`, `cp`, `clone` and `run` on LVM-thin.
 # needs: vm
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"

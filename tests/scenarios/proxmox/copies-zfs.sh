@@ -1,5 +1,5 @@
 #!/bin/bash
-# `diff`, `cp`, `clone` and `run` on OpenZFS, where copies are linked to a template.
+# Tests `diff`, `cp`, `clone` and `run` on OpenZFS, where copies are linked to a template.
 # needs: vm zfs
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -30,7 +30,7 @@ same "templates" "$(templates)" 2
 ok agentguard destroy 110 --yes
 same "templates" "$(templates)" 1
 
-step "It goes with its source"
+step "The template is destroyed with its source"
 ok agentguard destroy 101 --yes
 same "what the pool holds" "$(zfs list -H -t all -o name)" tank
 same "sections" "$(grep -s '^\[container' "$policy_file")" ''

@@ -1,5 +1,6 @@
 #!/bin/bash
-# The advice for a container that its snapshots tie to LVM-thin works as it is printed.
+# Checks that the suggested commands for moving a container with snapshots off LVM-thin work as
+# printed.
 # needs: vm zfs
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"

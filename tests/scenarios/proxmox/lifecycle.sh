@@ -1,5 +1,6 @@
 #!/bin/bash
-# What only Proxmox's own code can do to a container: backups, restores, and its firewall as the second layer.
+# Tests the operations that need Proxmox's own code: backups, restores, and the Proxmox firewall as
+# the second layer.
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/faults.sh
@@ -17,7 +18,7 @@ says 'is confined'
 holds "the change is applied" not grep pve:pending /etc/pve/lxc/101.conf
 flooding
 
-step "A stop-mode backup starts it again, confined"
+step "A stop-mode backup restarts the container, confined"
 ok vzdump 101 --mode stop --dumpdir /var/tmp
 await_confined 101
 flooding
@@ -37,7 +38,7 @@ says 'is confined'
 flooding
 stop 102
 
-step "A privileged restore is refused, and the recipe in the refusal mends it"
+step "A privileged restore is refused, and the suggested commands fix it"
 ok pct restore 102 "$archive" --rootfs pool:0 --unprivileged 0 --force 1
 refused 102 privileged 'pct restore 102'
 ok pct restore 102 "$archive" --rootfs pool:0 --unprivileged 1 --force 1
@@ -45,12 +46,12 @@ start 102
 flooding
 stop 102
 
-step "A restored copy of a container with an allowlist does not get the whole internet"
+step "A restored copy of a container with an allowlist does not get unrestricted internet access"
 policy <<<$'[container.101]\negress = "allowlist"\ndomains = ["www.example.org"]'
 ok pct restore 103 "$archive" --rootfs pool:0
 refused 103 'copy of CT 101'
 
-step "With Proxmox's firewall on as well, names and doors work"
+step "With the Proxmox firewall also enabled, names and allow entries work"
 echo $'[OPTIONS]\nenable: 1' >/etc/pve/firewall/cluster.fw
 ok agentguard allow 101 192.168.10.20:11434
 start 101
@@ -59,7 +60,7 @@ eventually "Proxmox has loaded our file" is_compiled
 fetches 101 http://www.example.org/
 fetches 101 http://192.168.10.20:11434/
 
-step "Proxmox's layer alone keeps the LAN closed while ours is gone"
+step "Proxmox's layer alone blocks the LAN while agentguard's rules are missing"
 ok systemctl stop agentguard
 delete_rules
 flooding

@@ -1,5 +1,5 @@
 #!/bin/bash
-# On LVM-thin, a guest's snapshots never fill the pool.
+# Checks that a guest's snapshots never fill an LVM-thin pool.
 # needs: vm
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -13,7 +13,7 @@ ok vgcreate --physicalextentsize 1M pve /dev/vdb
 ok lvcreate --thin --size 800M --errorwhenfull y --name data pve
 add_storage 'lvmthin: thin' 'vgname pve' 'thinpool data'
 
-step "Metadata counts, which Proxmox's figures leave out"
+step "Metadata usage counts, although Proxmox's figures omit it"
 ok lvcreate --thin --size 2500M --chunksize 64K --poolmetadatasize 2M --name wide pve
 add_storage 'lvmthin: wide' 'vgname pve' 'thinpool wide'
 authorize_admin

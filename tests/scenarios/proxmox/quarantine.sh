@@ -1,5 +1,6 @@
 #!/bin/bash
-# Proxmox thaws a container after each snapshot and backup. A quarantined one ends up frozen again.
+# Checks that a quarantined container is frozen again after Proxmox thaws it for a snapshot or
+# backup.
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/admin.sh
@@ -24,19 +25,19 @@ start 101
 gets_through 101 public_host
 ok agentguard quarantine 101
 
-step "Without the service, a snapshot leaves it thawed"
+step "Without the service, a snapshot leaves the container thawed"
 ok systemctl stop agentguard
 ok pct snapshot 101 first
 holds "it is thawed" not is_frozen 101
 survives systemctl start agentguard
 
-step "A snapshot, and each backup that leaves it running"
+step "A snapshot, and each backup mode that leaves the container running"
 survives pct snapshot 101 second
 survives vzdump 101 --mode snapshot --dumpdir /var/tmp
 survives vzdump 101 --mode suspend --dumpdir /var/tmp
 nothing_locked 101
 
-step "After a release, a snapshot leaves it running"
+step "After a release, a snapshot leaves the container running"
 ok agentguard release 101
 ok pct snapshot 101 third
 sleep 3

@@ -1,6 +1,7 @@
 #!/bin/bash
-# A rollback that a replication job would block is refused before the container is stopped.
-# The job's target is no real node: only the snapshot that a run leaves on this side is made.
+# Checks that a rollback that a replication job would block is refused before the container is
+# stopped. The job's target is not a real node, so only the local snapshot of a replication run is
+# created.
 # needs: vm zfs
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -25,7 +26,7 @@ says 'replication job 101-0' 'pvesr run --id 101-0'
 same "the container's init" "$(init_of 101)" "$init"
 nothing_locked 101
 
-step "After a run the rollback works, and says that the job has to run again"
+step "After the job has run, the rollback works, and reports that the job must run again"
 ok zfs snapshot "tank/subvol-101-disk-0@__replicate_101-0_$(date +%s)__"
 ok agentguard rollback 101 --yes
 says 'back at agentguard-base' 'pvesr run --id 101-0'

@@ -1,5 +1,6 @@
 #!/bin/bash
-# A backup brings a container back with its id. A copy of it gets another.
+# Checks that restoring a backup preserves the container's id, and that a restored copy gets a new
+# one.
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/admin.sh
@@ -17,21 +18,21 @@ ok vzdump 101 --mode stop --dumpdir /var/tmp
 archive=$(echo /var/tmp/vzdump-lxc-101-*.tar)
 ok pct destroy 101
 
-step "Under another VMID it is a new container"
+step "A backup that is restored under another VMID is a new container"
 ok pct restore 102 "$archive" --rootfs pool:0
 start 102
 holds "its id is its own" grep -q '^102-' <(id_of 102)
 blocked 102 lan_ollama
 destroy 102
 
-step "Another container has the VMID for a while"
+step "Another container uses the VMID temporarily"
 create 101
 guard 101
 start 101
 blocked 101 lan_ollama
 destroy 101
 
-step "Restored to its VMID, it has its ports and its log again"
+step "When restored to its original VMID, the container has its ports and its log again"
 ok pct restore 101 "$archive" --rootfs pool:0
 start 101
 same "its id" "$(id_of 101)" "$id"

@@ -1,6 +1,6 @@
 #!/bin/bash
 # shellcheck disable=SC2154 # lib/ sets them
-# tag= and trunks= on a VLAN-aware bridge.
+# Tests tag= and trunks= on a VLAN-aware bridge.
 # needs: vm
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -21,7 +21,7 @@ probe from_vlan_40 vlan40 101 'vlan id 40 tcp dport 22' \
 probes=("${sample_probes[@]}" tagged_frame link_local_frame to_vlan_40 from_vlan_40)
 create 101 --net0 "$(static_nic 101 "hwaddr=$mac,tag=30,trunks=40")"
 
-step "A static address: neither its own VLAN nor another on its trunk is open"
+step "With a static address, neither the container's VLAN nor another on its trunk is reachable"
 start 101
 same "its bridge" "$(master_of veth101i0)" vmbr2
 gets_through 101 "${probes[@]}"
@@ -30,7 +30,7 @@ restart 101
 online 101
 blocked 101 "${probes[@]}"
 
-step "DHCP: only the lease can tell the gateway"
+step "With DHCP, the gateway is known only from the lease"
 stop 101
 ok pct set 101 --net0 name=eth0,bridge=vmbr2,tag=30,ip=dhcp
 start 101

@@ -1,5 +1,5 @@
 #!/bin/bash
-# tag= on an ordinary bridge: Proxmox makes a bridge for that VLAN.
+# Tests tag= on an ordinary bridge, for which Proxmox creates a separate VLAN bridge.
 # needs: vm
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -22,7 +22,7 @@ restart 101
 online 101
 blocked 101 "${sample_probes[@]}"
 
-step "DHCP, behind a firewall bridge: only the lease can tell the gateway"
+step "With DHCP behind a firewall bridge, the gateway is known only from the lease"
 stop 101
 # Proxmox makes firewall bridges only once this daemon has chosen iptables.
 ok systemctl start pve-firewall

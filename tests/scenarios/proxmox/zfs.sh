@@ -1,5 +1,6 @@
 #!/bin/bash
-# On OpenZFS, a guest's snapshots never fill the pool, and a rollback gets past the newer ones.
+# Checks that a guest's snapshots never fill an OpenZFS pool, and that a rollback works despite
+# newer snapshots.
 # needs: vm zfs
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
@@ -18,7 +19,7 @@ add_storage 'zfspool: tank' 'pool tank/data'
 percent_free() { zfs list -Hp -o used,available tank | awk '{ print int(100 * $2 / ($1 + $2)) }'; }
 churn tank percent_free
 
-step "status tells what the snapshots hold"
+step "status reports the space that the snapshots use"
 held=$(zfs get -Hp -o value usedbysnapshots tank/data/subvol-101-disk-0)
 holds "they hold more than one life's work" test "$held" -gt $((100 << 20))
 ok agentguard status 101 --json
@@ -26,7 +27,7 @@ json ".containers[0].snapshot_bytes / $held | . > 0.99 and . < 1.01"
 ok agentguard status
 says 'IN SNAPSHOTS' '[0-9] MiB'
 
-step "A snapshot that Proxmox does not know is in the way, and is never deleted"
+step "A snapshot that is unknown to Proxmox blocks the rollback, and is never deleted"
 ok zfs snapshot tank/data/subvol-101-disk-0@nightly
 exits 1 agentguard rollback 101 --yes
 says nightly
