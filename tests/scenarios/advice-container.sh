@@ -59,7 +59,7 @@ advice snapshot-line 'appended "lxc.cgroup2.devices.allow: c 10:200 rwm"'
 advice snapshot-line 'appended "lxc.tty.max: 1"' doctor
 only='^(sed|agentguard)' advice device 'appended "dev0: /dev/null"' rollback 101 --dry-run
 
-# The policy, and whose it is
+# The policy and its ownership
 advice chain 'section "chain = \"local:snippets/gone\""'
 advice chain 'printf "[defaults]\nchain = \"local:snippets/gone\"\n" | policy'
 advice clone a_copy

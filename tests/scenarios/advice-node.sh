@@ -16,14 +16,14 @@ ok agentguard enable 101
 save_files
 snippet=/var/lib/vz/snippets/agentguard
 
-# A mock: after its snapshot, it gains a volume on LVM-thin that does not exist.
+# Mock: after its snapshot, the container gains a nonexistent volume on LVM-thin.
 on_lvm_thin() {
     ok agentguard snapshot 101 --base --yes
     printf '\nlvmthin: thin\n\tvgname pve\n\tthinpool data\n\tdisable\n' >>/etc/pve/storage.cfg
     has 'mp0: thin:vm-101-disk-1,mp=/data'
 }
 
-# A mock: the base gains a volume on ZFS, which has the snapshots of the config.
+# Mock: the base gains a volume on ZFS, with the snapshots that the config lists.
 on_zfs() {
     printf '\nzfspool: tank\n\tpool tank\n' >>/etc/pve/storage.cfg
     edit $config '/^\[agentguard-base\]/a mp0: tank:subvol-101-disk-1,mp=/data'
@@ -43,7 +43,7 @@ advice other-snapshots 'ok pct snapshot 101 one; ok pct snapshot 101 two' snapsh
 only=delsnapshot advice newer-snapshots 'ok pct snapshot 101 mine; on_zfs' rollback 101 --dry-run
 advice layer-not-loaded 'printf "[OPTIONS]\nenable: 1\n" >$cluster_fw; ok systemctl stop pve-firewall' doctor
 
-# These commands delete its snapshots, which the config must not get back.
+# These commands delete the container's snapshots, so the saved config must not restore them.
 ok agentguard snapshots 101 --clear --yes
 save_files
 cluster_with down

@@ -12,7 +12,7 @@ cleanly_refused() {
     same "the node" "$(node_state)" "$before"
 }
 
-# pmxcfs stops at 1 MiB, so a larger file can only be mounted over one.
+# pmxcfs limits files to 1 MiB, so a larger file has to be bind-mounted.
 oversized() {
     head -c 1100000 <(yes '# padding') >/tmp/oversized
     : >>"$1"

@@ -26,7 +26,8 @@ ok systemctl stop agentguard
 attempt pct start 101
 says 'not running'
 
-# Proxmox starts its guests from a unit of this name. The service is slowed, so that it cannot be first by chance.
+# Proxmox starts its guests from a unit with this name. The service is delayed, so that it cannot
+# start first by chance.
 cat >/etc/systemd/system/pve-guests.service <<'UNIT'
 [Unit]
 Wants=pve-cluster.service

@@ -7,7 +7,8 @@
 # shellcheck source=lib/cluster.sh
 . "$(dirname "$0")/lib/cluster.sh"
 
-# each_says REGEX VMID COMMAND...: a COMMAND's other words follow the VMID.
+# each_says REGEX VMID COMMAND...: checks the error of each command. The VMID is inserted after its
+# first word.
 each_says() {
     local command words before
     before=$(admin_state)

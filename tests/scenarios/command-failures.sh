@@ -7,7 +7,8 @@
 
 pct=/usr/sbin/pct
 cp $pct /tmp/pct
-# break_pct COMMAND...: Proxmox's pct goes by its file's name, so the real one keeps that.
+# break_pct COMMAND...: makes these pct commands fail. Proxmox's pct depends on its file name, so
+# the original keeps that name.
 break_pct() { replace $pct "case ' $* ' in *\" \$1 \"*) echo 'out of luck' >&2; exit 255 ;; esac; exec /tmp/pct \"\$@\""; }
 
 no_volumes() { same "the volumes of CT $1" "$(find /srv/pool/images -mindepth 2 -maxdepth 2 -path "*/$1/*")" ''; }

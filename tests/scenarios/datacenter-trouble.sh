@@ -8,7 +8,7 @@
 # shellcheck source=lib/trial.sh
 . "$(dirname "$0")/lib/trial.sh"
 
-# A single node's own pmxcfs cannot lose its quorum, but it can be down.
+# On a single node, pmxcfs cannot lose quorum, but it can be stopped.
 if [ "$NODE_KIND" = proxmox ]; then
     lose=(systemctl stop pve-cluster) regain=(systemctl start pve-cluster)
 else

@@ -20,7 +20,7 @@ says '^Uid:(\s+65534){4}' '^Gid:(\s+65534){4}' '^CapPrm:\s+0+$' '^CapEff:\s+0+$'
 same "its files" "$(ls -A "/proc/$resolver/root/")" ''
 same "its interfaces that are up" "$(nsenter --target "$resolver" --net ip -brief link show up)" ''
 
-# beside ABUSE...: CT 102 resolves and connects for as long as CT 101 does that.
+# beside ABUSE...: checks that CT 102 can resolve and connect while CT 101 runs the abusive command.
 beside() {
     local abuser rounds=0
     in-netns-of 101 dns-load "$@" &

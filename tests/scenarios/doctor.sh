@@ -29,7 +29,7 @@ healthy() {
     says 'no problem'
 }
 
-# spoil FILE, from standard input, until `mend FILE`.
+# spoil FILE: overwrites the file from standard input, until `mend FILE`.
 spoil() {
     local text
     text=$(cat)

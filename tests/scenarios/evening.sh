@@ -103,7 +103,7 @@ blocked 100 public_host
 
 step "The quarantine persists across a restart, and overrides the policy's entries"
 stop 100
-# Without a network it would wait for a lease.
+# Without network access, `start` would wait for a lease.
 ok pct set 100 --net0 "$(setting 100 net0 | sed 's|ip=dhcp|ip=192.168.10.50/24,gw=192.168.10.1|')"
 start 100
 says quarantined

@@ -25,7 +25,7 @@ eventually "they have all arrived" all_arrived
 ok agentguard enable 101
 
 step "Under 200 policies, a packet arrives if and only if explain reports its target as open"
-# The lock spares Proxmox an update of the Notes for each.
+# Locking the container avoids an update of the Notes for each policy.
 ok pct set 101 --lock mounted
 for _ in {1..200}; do
     apply_random_policy

@@ -10,7 +10,7 @@ guard 101
 start 101
 stop 101
 
-# fill DIRECTORY: it becomes a small file system with no room, until `unmount`.
+# fill DIRECTORY: mounts a small, full file system there, until `unmount`.
 fill() {
     mkdir -p "$1"
     mount -t tmpfs -o size=64k full "$1"

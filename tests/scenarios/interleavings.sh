@@ -7,7 +7,7 @@
 # shellcheck source=lib/service.sh
 . "$(dirname "$0")/lib/service.sh"
 
-# The quarantine may have frozen it before it had an address to send probes from.
+# The quarantine may have frozen the container before it had an address to send probes from.
 boots_when_thawed() { thaw 101 && has_booted 101; }
 
 cut_off_until_released() {

@@ -14,7 +14,7 @@ for _ in 1 2; do
     stop 101
 done
 
-# A snapshot that was cut short may stay until the next start, but no lock may.
+# An incomplete snapshot may remain until the next start, but a lock must not.
 while_taking=0 while_pruning=0
 for ((n = 1; ; n++)); do
     step "At write $n"
@@ -23,7 +23,7 @@ exec strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=$n $
     attempt pct start 101
     restore $helper
     was_killed || break
-    # Proxmox's own, which it leaves whenever it is killed, and never reads.
+    # Proxmox leaves this temporary file behind whenever it is killed, and never reads it.
     find /etc/pve/ -regex '.*\.tmp\.[0-9]+' -delete
     if [ $status = 0 ]; then
         [[ $out != *'could not delete'* ]] || while_pruning=$((while_pruning + 1))

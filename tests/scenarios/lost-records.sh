@@ -43,7 +43,7 @@ done
 
 step "With /run full, a quarantine succeeds, and survives a flush"
 mount -o "remount,size=$(($(df --output=used -k /run | tail -n1) + 64))k" /run
-# It takes every block that comes free.
+# Keep filling every block that becomes free.
 timeout 120 perl -e 'open F, ">>/run/ballast"; while (1) { syswrite F, "x" x 4096 or select undef, undef, undef, 0.001 }' &
 filler=$!
 is_full() { [ "$(df --output=avail -k /run | tail -n1)" -eq 0 ]; }

@@ -18,7 +18,7 @@ echo "NETWORKS_SEED=$seed NETWORKS_ROUNDS=$rounds"
 RANDOM=$seed
 
 declare -A deck=() drawn=()
-# draw TRAIT VALUE...: as from a deck of cards, so that a few rounds see every value.
+# draw TRAIT VALUE...: picks a value without replacement, so that a few rounds cover every value.
 draw() {
     local cards at
     read -ra cards <<<"${deck[$1]:-${*:2}}"
@@ -55,7 +55,7 @@ build_network() {
     fi
 }
 
-# After the boot, so that it has its lease.
+# This runs after the boot, so that the guest has its lease.
 break_network() {
     case ${drawn[fault]} in
     forward-drop) drop_forwarded ;;
@@ -75,7 +75,7 @@ write_policy() {
     [[ ! $egress =~ allowlist|strict ]] || echo "domains = [\"$name\"]"
 }
 
-# With the whole internet, a container may ask its resolver and its gateway.
+# With unrestricted egress, a container may query its resolver and its gateway.
 may_ask_lanhost() {
     [ "${drawn[egress]}" = internet ] || return 1
     [[ ${drawn[resolver]} == *.20 && ${drawn[fault]} != dead-resolver ]] ||
@@ -123,7 +123,7 @@ try_network() {
 
 lanhost_routes
 ip netns exec router nft 'add table ip uplink; add chain ip uplink out { type filter hook forward priority 0; }'
-# A veth leaves checksums to hardware that is not there, and dhclient drops such replies.
+# A veth offloads checksums that are then never computed, and dhclient drops such replies.
 nft 'add table ip toy_dhcp; add chain ip toy_dhcp out { type filter hook output priority 0; };
     add rule ip toy_dhcp out udp sport 67 udp checksum set 0'
 create 101

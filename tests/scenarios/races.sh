@@ -23,7 +23,8 @@ perform() {
     esac
 }
 
-# after 'RUNS GUARDED QUARANTINED ALLOWED' ACTION...: the state once each has succeeded. Fails if one could not have.
+# after 'RUNS GUARDED QUARANTINED ALLOWED' ACTION...: prints the state after each action has
+# succeeded. Fails if an action could not have succeeded.
 after() {
     local runs guarded quarantined allowed action
     read -r runs guarded quarantined allowed <<<"$1"
@@ -52,7 +53,8 @@ expected() {
     esac
 }
 
-# With a raw socket, so that it does not matter how far the guest has booted, or whether it is frozen.
+# Use a raw socket, so that it does not matter how far the guest has booted, or whether it is
+# frozen.
 arriving() {
     [ -n "$(init_of 101)" ] || { echo stopped && return; }
     local before later
@@ -70,7 +72,7 @@ arriving() {
 
 counts() { echo "$(arrivals count lanhost closed) $(arrivals count lanhost allowed) $(arrivals count internet out)"; }
 
-# The state as the files have it.
+# Prints the state according to the files.
 recorded() {
     local runs=0 guarded=0 quarantined=0 allowed=0
     [ -z "$(init_of 101)" ] || runs=1
@@ -103,7 +105,7 @@ for ((round = 1; round <= rounds; round++)); do
     possible=$(after "$state" "${done_well[@]}" || true)
     [ ${#done_well[@]} != 2 ] || possible+=$'\n'$(after "$state" "${done_well[1]}" "${done_well[0]}" || true)
     now=$(recorded)
-    # A rollback stops the container and starts it again, so beside it either may be true.
+    # A rollback stops and restarts the container, so a concurrent action may see either state.
     [[ "$first $second" != *rollback* ]] || possible=$(cut -c2- <<<"$possible" | sed "s/^/${now:0:1}/")
     packets=$(arriving)
     echo "$round: [$state] $first, $second after $delay s; succeeded: ${done_well[*]}; now [$now], arriving: $packets"

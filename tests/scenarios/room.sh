@@ -9,7 +9,7 @@
 
 mebibytes() { df --block-size=1M --output="$1" /srv/pool | tail -n 1; }
 
-# leave_spare MEBIBYTES: over the tenth that must stay free.
+# leave_spare MEBIBYTES: leaves this much space in addition to the tenth that must stay free.
 leave_spare() {
     rm -f /srv/pool/ballast
     btrfs --quiet filesystem sync /srv/pool
@@ -17,7 +17,8 @@ leave_spare() {
     btrfs --quiet filesystem sync /srv/pool
 }
 
-# A life in which the guest overwrites 60 MiB. Names go by the second.
+# Runs one boot in which the guest overwrites 60 MiB. Snapshot names have a resolution of one
+# second.
 live() {
     start 101
     local said=$out

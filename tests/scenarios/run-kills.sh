@@ -19,7 +19,7 @@ take_stock
 is_settled() { no_run_is_active && ! compgen -G '/var/lib/agentguard/copies/*.json' >/dev/null; }
 
 # killed_at STEP COMMAND...: fails if the command has fewer steps.
-# Each read, write and program has a thread of its own, so the Nth thread is the Nth step.
+# Each read, write and program runs on a new thread, so the Nth thread is the Nth step.
 killed_at() {
     strace -o /tmp/trace -e trace=clone3 -e inject=clone3:signal=KILL:when="$1" "${@:2}" </dev/null >/root/said 2>&1 || true
     grep -q 'killed by SIGKILL' /tmp/trace

@@ -11,7 +11,8 @@
 # shellcheck source=lib/api.sh
 . "$(dirname "$0")/lib/api.sh"
 
-# The node's git, on the container's network and with its trust.
+# Runs the node's git in the container's network namespace, with the container's trusted
+# certificates.
 git_in() { attempt in-netns-of 101 env GIT_SSL_CAINFO="/proc/$(init_of 101)/root/etc/ssl/certs/ca-certificates.crt" git "$@"; }
 
 branches_of() { git --git-dir "/srv/git/$1.git" for-each-ref --format '%(refname:short)' | paste -sd' '; }

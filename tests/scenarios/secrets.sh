@@ -165,7 +165,7 @@ ok agentguard quarantine 101
 log_shows 101 'messages/cut/events  200  sent 0 B, received 13 B'
 ok agentguard release 101
 same "its authority's key" "$(authority)" "$before"
-# The request is logged even if a signal arrives while the keeper waits for the proxy's last reports.
+# The request is logged even if a signal arrives while the supervisor waits for the proxy's last reports.
 agentguard exec 101 -- curl -sSN $messages/signalled/events >/root/signalled 2>&1 &
 eventually "a request is under way" grep -qs first /root/signalled
 keeper=$(systemctl show --value --property MainPID agentguard-proxy@101)

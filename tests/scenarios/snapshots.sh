@@ -5,7 +5,7 @@
 
 dated='agentguard-[0-9]{8}-[0-9]{6}'
 
-# Names go by the second.
+# Snapshot names have a resolution of one second.
 next_start() {
     stop "$1"
     sleep 1
@@ -45,7 +45,7 @@ for _ in 1 2 3 4; do
     made+=("$(snapshots_of 101 | grep -oE "$dated" | tail -n 1)")
 done
 same "different snapshots made" "$(printf '%s\n' "${made[@]}" | sort -u | wc -l)" 5
-# Midnight may have passed, which makes a second first of the day.
+# If midnight has passed, there are two "first of the day" snapshots.
 kept=$({
     printf '%s\n' "${made[@]}" | awk -F- '!day[$2]++'
     printf '%s\n' "${made[@]: -2}" agentguard-base my-own

@@ -16,7 +16,8 @@ is_online_through_resolved() {
     says 198.51.100.10
 }
 
-# After what it does by itself, and what sudo, sshd and apt look up.
+# Checks the log after the guest's own background traffic, and the lookups that sudo, sshd and apt
+# make.
 log_is_quiet() {
     # shellcheck disable=SC2016 # the guest expands it
     inside 101 'getent hosts $(hostname) 192.168.10.20 198.51.100.10; resolvectl query --type SRV _https._tcp.www.example.org'

@@ -28,7 +28,8 @@ unconfined 102
 fails pct start 101
 restore $binary
 
-# A guarded CT 101 goes while the binary and the service are away, so nothing removes its rules.
+# A guarded CT 101 is destroyed while the binary and the service are unavailable, so its rules
+# remain.
 leave_rules_behind() {
     ok systemctl stop agentguard
     start 101

@@ -34,7 +34,7 @@ all_is_well() {
 
 step "An upgrade restarts the service"
 pid=$(service_pid)
-# As if the old release had written other rules.
+# Simulate an old release that wrote different rules.
 sed -i 's/"text":[0-9]*/"text":1/' /run/agentguard/101.json
 apt_get install /tmp/next.deb
 eventually "it loads its own rules" not grep -q '"text":1,' /run/agentguard/101.json

@@ -42,7 +42,7 @@ ok on pve2 agentguard status
 says '101 .*pve1'
 
 step "pve2 gets a public subnet that Proxmox does not know of"
-# The router leads there, and the packets are counted on their way.
+# The router has a route to that subnet, and counts the packets that it forwards.
 ip -n router route add 192.0.2.128/28 via 192.168.10.6
 ok on pve2 ip address add 192.0.2.129/28 dev vmbr1
 ok on pve2 systemctl stop agentguard
