@@ -1,5 +1,5 @@
 #!/bin/bash
-# The snapshot helper is killed at each of its writes to the config.
+# Kills the snapshot helper at each of its writes to the config.
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh
@@ -14,7 +14,7 @@ for _ in 1 2; do
     stop 101
 done
 
-# A snapshot that was cut short may stay until the next start, but no lock may.
+# An incomplete snapshot may remain until the next start, but a lock must not.
 while_taking=0 while_pruning=0
 for ((n = 1; ; n++)); do
     step "At write $n"
@@ -23,7 +23,7 @@ exec strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=$n $
     attempt pct start 101
     restore $helper
     was_killed || break
-    # Proxmox's own, which it leaves whenever it is killed, and never reads.
+    # Proxmox leaves this temporary file behind whenever it is killed, and never reads it.
     find /etc/pve/ -regex '.*\.tmp\.[0-9]+' -delete
     if [ $status = 0 ]; then
         [[ $out != *'could not delete'* ]] || while_pruning=$((while_pruning + 1))
@@ -42,7 +42,7 @@ holds "it was killed while pruning, which stops no start" test $while_pruning -g
 holds "and while taking, which does" test $while_taking -gt 1
 stop 101
 
-step "The hook and the helper die together: doctor says what to do"
+step "If both the hook and the helper are killed, doctor suggests a fix"
 replace $helper "strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=2 $helper.real \"\$@\"; kill -KILL \$PPID"
 fails pct start 101
 restore $helper

@@ -1,5 +1,7 @@
 #!/bin/bash
-# With a kill at any step, a run's work is delivered or kept, and a create is finished or removed.
+# Kills `run` and `create` at many steps. A run's work must be delivered or kept, and a new
+# container must be completed or removed.
+# slow: 35 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -17,7 +19,7 @@ take_stock
 is_settled() { no_run_is_active && ! compgen -G '/var/lib/agentguard/copies/*.json' >/dev/null; }
 
 # killed_at STEP COMMAND...: fails if the command has fewer steps.
-# Each read, write and program has a thread of its own, so the Nth thread is the Nth step.
+# Each read, write and program runs on a new thread, so the Nth thread is the Nth step.
 killed_at() {
     strace -o /tmp/trace -e trace=clone3 -e inject=clone3:signal=KILL:when="$1" "${@:2}" </dev/null >/root/said 2>&1 || true
     grep -q 'killed by SIGKILL' /tmp/trace
@@ -46,7 +48,7 @@ ok cat /root/said
 says 'ended with status 0'
 holds "each outcome occurred: $unstarted not started, $kept kept, $delivered delivered" test $((unstarted * kept * delivered)) -gt 0
 
-step "The node goes down in the middle of a clone"
+step "The node crashes during a clone"
 ok systemctl stop agentguard
 for ((nth = 5; ; nth += 5)); do
     killed_at $nth agentguard clone 101 100 || abort "the clone was never killed after Proxmox had made the copy"

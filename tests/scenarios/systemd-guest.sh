@@ -1,5 +1,7 @@
 #!/bin/bash
-# A Debian guest with systemd-networkd and systemd-resolved is online, confined, and quiet in the log.
+# Checks that a Debian guest with systemd-networkd and systemd-resolved is online, confined, and
+# causes no log noise.
+# slow: 45 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
@@ -14,7 +16,8 @@ is_online_through_resolved() {
     says 198.51.100.10
 }
 
-# After what it does by itself, and what sudo, sshd and apt look up.
+# Checks the log after the guest's own background traffic, and the lookups that sudo, sshd and apt
+# make.
 log_is_quiet() {
     # shellcheck disable=SC2016 # the guest expands it
     inside 101 'getent hosts $(hostname) 192.168.10.20 198.51.100.10; resolvectl query --type SRV _https._tcp.www.example.org'
@@ -31,7 +34,7 @@ flavour=systemd create 101 --net0 name=eth0,bridge=vmbr0,ip=dhcp --features nest
 ok chmod 755 /srv/pool/images/101/*
 guard 101
 
-step "It is online, and its log is quiet"
+step "The guest is online, and its log has no noise"
 start 101
 is_online_through_resolved
 log_is_quiet
@@ -41,7 +44,7 @@ start 101
 is_online_through_resolved
 log_is_quiet
 
-step "What resolved forwards is judged"
+step "The queries that systemd-resolved forwards are filtered"
 inside 101 'resolvectl query api.example.org'
 says 'not found'
 log_shows 101 'lookup +api.example.org .*allow 101 api.example.org'
