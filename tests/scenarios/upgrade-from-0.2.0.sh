@@ -71,6 +71,7 @@ blocked 102 public_host
 blocked 103 public_host
 holds "CT 103 is still frozen" is_frozen 103
 state_is_intact 101 102 103 104
+holds "the upgrade migrated the secrets file" quietly jq --exit-status '.revision == 1' /etc/pve/priv/agentguard-secrets.json
 same "the ids" "$(for vmid in 101 102 103 104; do id_of $vmid; done)" "$ids"
 ok agentguard release 103
 gets_through 103 public_host
