@@ -62,7 +62,7 @@ one_line 'no container has that hostname' agentguard check nonesuch
 ok pct set 102 --hostname copy
 start 102
 same "its profile" "$(profile_of copy)" coding
-holds "the mark names the profile as inherited" grep -q 'v1 vmid=102 .*profile=coding inherited=1' /etc/pve/firewall/102.fw
+holds "the mark names the profile as inherited" grep -q 'v1 vmid=102 .*profile=inherited:coding' /etc/pve/firewall/102.fw
 fetches 102 http://www.example.org/
 reaches 102 lanhost 192.168.10.20:11434
 curl_status 102 203.0.113.10 7
@@ -74,7 +74,7 @@ ok agentguard allow copy api.example.org
 fetches 102 http://www.example.org/
 fetches 102 http://api.example.org/
 ok agentguard set profile.open --allow 192.168.10.0/24
-sed -i 's/profile=coding/profile=open inherited=1/' /etc/pve/firewall/102.fw
+sed -i 's/profile=[a-z:]*coding/profile=inherited:open/' /etc/pve/firewall/102.fw
 restart 102
 same "its profile" "$(profile_of copy)" coding
 

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result};
 
-use agentguard_guard::node::filter::records;
+use agentguard_guard::node::filter::records::{self, Record};
 use agentguard_guard::node::proxmox::pmxcfs;
 
 use crate::quarantine::freezer;
@@ -20,13 +20,20 @@ pub fn migrate() -> Result<()> {
 
 /// Flags the containers that release 0.1.0 froze, so that the service keeps them frozen.
 fn flag_frozen_containers() -> Result<()> {
-    for record in records::recorded().into_iter().filter_map(records::running) {
-        if let Some(init) = record.init
-            && record.plan.quarantined
-            && freezer::is_frozen(record.plan.vmid)?
-        {
-            freezer::keep_frozen(record.plan.vmid, init)?;
-        }
+    let running = records::recorded().into_iter().filter_map(records::running);
+    let mut outcome = Ok(());
+    for record in running {
+        outcome = outcome.and(flag_if_frozen(&record));
     }
-    Ok(())
+    outcome
+}
+
+fn flag_if_frozen(record: &Record) -> Result<()> {
+    let vmid = record.plan.vmid;
+    match record.init {
+        Some(init) if record.plan.quarantined && freezer::is_frozen(vmid)? => {
+            freezer::keep_frozen(vmid, init)
+        }
+        _ => Ok(()),
+    }
 }

@@ -171,11 +171,12 @@ pub fn edit_section(
     let (_, permit) = facts.judge_change(&[]);
     let identity = permit.identity();
     let vmid = identity.id.vmid;
-    // A container whose mark has no id, such as one restored from an old backup, may still own the
-    // section. That section is neither replaced nor claimed until the administrator decides.
-    let replaces = identity.owner == SectionOwner::Earlier && !identity.predates_ids;
-    let is_owner = replaces || identity.owner == SectionOwner::This;
-    let owner = identity.known_id().filter(|_| is_owner);
+    let replaces = identity.owner == SectionOwner::Earlier;
+    let owner = if identity.owner == SectionOwner::Uncertain {
+        None
+    } else {
+        identity.known_id()
+    };
     // Write the mark first, because a section must never name an id that the container does not
     // have.
     let store_id = || {

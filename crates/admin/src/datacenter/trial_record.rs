@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use agentguard_guard::node::host::systemd;
-use agentguard_guard::state::{Location, Lock, LockGuard};
+use agentguard_guard::state::{DamagedFile, Location, Lock, LockGuard};
 use agentguard_sys::run;
 
 /// The unit that disables the firewall again when the trial expires. It runs whenever a record
@@ -64,9 +64,10 @@ pub fn trial() -> Result<Option<Trial>> {
         active: None,
         stopped: Vec::new(),
     };
-    Ok(Location::Trial
-        .read_or_report()
-        .or_else(|| Location::Trial.exists().then_some(expired)))
+    match Location::Trial.read() {
+        Err(error) if error.is::<DamagedFile>() => Ok(Some(expired)),
+        result => result,
+    }
 }
 
 pub fn save(trial: &Trial) -> Result<()> {

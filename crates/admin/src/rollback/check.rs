@@ -46,22 +46,6 @@ fn entry_of<'a>(section: &'a ConfigSection, finding: &Finding) -> Option<&'a Con
         .find(|entry| Some(entry.line) == finding.line)
 }
 
-/// Returns whether two findings, each from its own section of the config, have the same cause.
-fn has_same_cause(
-    vmid: Vmid,
-    (old, old_section): (&Finding, &ConfigSection),
-    (new, new_section): (&Finding, &ConfigSection),
-) -> bool {
-    if (old.id, &old.key, &old.file) != (new.id, &new.key, &new.file) {
-        return false;
-    }
-    if new.file != Some(config_file(vmid)) {
-        return old.line == new.line;
-    }
-    entry_of(old_section, old).map(|entry| &entry.value)
-        == entry_of(new_section, new).map(|entry| &entry.value)
-}
-
 /// Rewrites a finding's fix for a setting in the snapshot. `pct set` changes the current config,
 /// which the rollback discards, so only the policy commands of the original fix are kept.
 fn fix_in_snapshot(
@@ -137,9 +121,7 @@ pub fn judge(
         findings.retain(|finding| finding.id != Id::Hostname);
     }
     for finding in &mut findings {
-        let is_same = |old: &Finding| {
-            old.refuses() && has_same_cause(vmid, (old, &current), (finding, section))
-        };
+        let is_same = |old: &Finding| old.refuses() && old.has_same_cause(finding);
         if !rollback.restarts && now.findings.iter().any(is_same) {
             finding.severity = Severity::Warn;
         }

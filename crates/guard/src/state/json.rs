@@ -1,35 +1,50 @@
 //! The reader for JSON state files on the node's own file systems.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
 use agentguard_plan::model::finding::Severity;
 
 use crate::node::log::syslog;
 
+/// The error for a state file that was read but cannot be parsed. The parser's message is omitted,
+/// because it can quote a private key.
+#[derive(Debug)]
+pub struct DamagedFile {
+    line: usize,
+    column: usize,
+}
+
+impl fmt::Display for DamagedFile {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { line, column } = self;
+        write!(f, "the file is damaged at line {line}, column {column}")
+    }
+}
+
+impl std::error::Error for DamagedFile {}
+
 /// Reads a JSON file. Returns `None` only if the file does not exist.
 ///
 /// The read has no timeout, so the path must not be on pmxcfs.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let failed = || format!("cannot read {}", path.display());
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.with_context(|| format!("cannot read {}", path.display()))?,
+        result => result.with_context(failed)?,
     };
-    // The parser's message is omitted, because it can quote a private key.
-    serde_json::from_slice(&bytes).map(Some).map_err(|error| {
-        anyhow!(
-            "cannot read {}: the file is damaged at line {}, column {}",
-            path.display(),
-            error.line(),
-            error.column()
-        )
-    })
+    let parsed = serde_json::from_slice(&bytes).map_err(|error| DamagedFile {
+        line: error.line(),
+        column: error.column(),
+    });
+    parsed.map(Some).with_context(failed)
 }
 
 /// Like [`read_json`], but logs a failure and returns `None` for it. Each process logs a path only
@@ -62,7 +77,9 @@ mod tests {
 
         for damaged in ["", "[1, ", "null", r#"["made-up-key"]"#] {
             fs::write(&path, damaged).unwrap();
-            let error = read_json::<Vec<u32>>(&path).unwrap_err().to_string();
+            let error = read_json::<Vec<u32>>(&path).unwrap_err();
+            assert!(error.is::<DamagedFile>());
+            let error = format!("{error:#}");
             assert!(error.contains("state.json: the file is damaged"), "{error}");
             assert!(!error.contains("made-up-key"), "{error}");
         }

@@ -15,6 +15,6 @@ mod json;
 mod location;
 mod lock;
 
-pub use json::{read_json, read_json_or_report};
+pub use json::{DamagedFile, read_json, read_json_or_report};
 pub use location::{Location, POLICY_HISTORY_FILE, SECRETS_FILE, remove_rule_state};
 pub use lock::{Lock, LockGuard};

@@ -29,8 +29,10 @@ pub enum SectionOwner {
     This,
     /// The section belongs to an earlier container with this VMID, and is ignored.
     Earlier,
-    /// The section has no id, and names a different hostname.
-    OtherHostname,
+    /// The section applies, but starts are refused until the administrator adopts or resets it.
+    /// Either it has no id and names a different hostname, or it has an id and the container has
+    /// none, as after the restore of a backup from before ids existed.
+    Uncertain,
 }
 
 /// A container's id, and the policy that applies to it.
@@ -105,12 +107,13 @@ impl Identity {
             // The snapshots prove that the container already had this VMID before sections had ids.
             Some(_) if predates_ids && has_old_snapshots => SectionOwner::This,
 
+            Some(_) if predates_ids => SectionOwner::Uncertain,
             Some(_) => SectionOwner::Earlier,
             None if policy
                 .section_hostname(vmid)
                 .is_some_and(|name| name != hostname) =>
             {
-                SectionOwner::OtherHostname
+                SectionOwner::Uncertain
             }
             None => SectionOwner::This,
         };
@@ -211,14 +214,14 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
     let was_stricter = |mark: &Mark| mark.vmid == vmid && mark.egress < identity.policy.egress;
     let finding = match identity.owner {
         SectionOwner::This => return None,
-        SectionOwner::OtherHostname => {
+        SectionOwner::Uncertain if policy.section_id(vmid).is_none() => {
             return other_hostname(
                 vmid,
                 container.config.current.get("hostname").unwrap_or_default(),
                 policy,
             );
         }
-        SectionOwner::Earlier if identity.predates_ids => Finding::refuse(
+        SectionOwner::Uncertain => Finding::refuse(
             Id::UnknownOwner,
             format!("cannot tell whether [container.{vmid}] is this container's"),
         )

@@ -62,7 +62,9 @@ pub fn judge(container: &Container, identity: &Identity, policy: &Policy) -> Opt
     // The profile in the mark must not stand in for a lost section, which would hide the loss.
     let now = policy.resolve(identity.section(), before.inherited.as_ref());
     let has_section = policy.has_section(container.vmid);
-    let lost_hostname_check = before.owner == SectionOwner::OtherHostname && has_section;
+    let lost_hostname_check = before.owner == SectionOwner::Uncertain
+        && lost.before.section_id(container.vmid).is_none()
+        && has_section;
     if !lost_hostname_check && !now.is_looser_than(&before.policy) {
         return None;
     }

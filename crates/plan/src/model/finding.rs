@@ -85,6 +85,11 @@ impl Finding {
         }
     }
 
+    /// Returns whether both findings report the same problem, wherever in a file it is.
+    pub fn has_same_cause(&self, other: &Self) -> bool {
+        self.id == other.id && self.message == other.message
+    }
+
     pub fn refuses(&self) -> bool {
         self.severity == Severity::Refuse
     }

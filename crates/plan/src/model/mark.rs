@@ -17,6 +17,8 @@ use super::profile::ProfileName;
 /// The prefix of the comment on every rule that agentguard manages.
 pub const TAG: &str = "[agentguard]";
 
+const INHERITED: &str = "inherited:";
+
 /// A change that agentguard made to the file besides adding its rules, recorded so that it can be
 /// undone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +55,7 @@ pub struct Mark {
     /// The profile that a copy of the container inherits.
     pub profile: Option<ProfileName>,
     /// Whether `profile` is set only by the mark, and not by the container's policy section.
-    /// Written as `inherited=1`.
+    /// Written as `profile=inherited:NAME`.
     pub is_inherited: bool,
     /// Whether the container is quarantined, written as `quarantine=1`.
     pub quarantined: bool,
@@ -105,7 +107,7 @@ impl Mark {
 
     fn parse(text: &str) -> Result<Self, String> {
         let mut words = text.split_ascii_whitespace();
-        // `v2` is how releases 0.2.0 and 0.3.0 wrote `inherited=1`. It is still read, because backups
+        // `v2` is how releases 0.2.0 and 0.3.0 marked an inherited profile. It is still read, because backups
         // contain the firewall file.
         let is_v2 = match words.next() {
             Some("v1") => false,
@@ -123,14 +125,15 @@ impl Mark {
                 .find(|(key, _)| *key == name)
                 .map_or("", |(_, value)| value)
         };
-        let is_inherited = is_v2 || field("inherited") == "1";
+        let inherited = field("profile").strip_prefix(INHERITED);
+        let is_inherited = is_v2 || inherited.is_some();
         let damaged = |_| format!("the mark `{text}` is damaged");
         let is_added = |name: &str| field("added").split(',').any(|word| word == name);
         let id = match field("id") {
             "" => None,
             id => Some(id.parse().map_err(damaged)?),
         };
-        let profile = match field("profile") {
+        let profile = match inherited.unwrap_or(field("profile")) {
             "" if !is_inherited => None,
             name => Some(name.parse().map_err(damaged)?),
         };
@@ -158,11 +161,10 @@ impl fmt::Display for Mark {
         }
         write!(f, " egress={}", self.egress)?;
         if let Some(profile) = &self.profile {
-            write!(f, " profile={profile}")?;
+            let prefix = if self.is_inherited { INHERITED } else { "" };
+            write!(f, " profile={prefix}{profile}")?;
         }
-        if self.is_inherited {
-            f.write_str(" inherited=1")?;
-        }
+
         if self.quarantined {
             f.write_str(" quarantine=1")?;
         }
@@ -185,14 +187,18 @@ mod tests {
 
     #[test]
     fn a_v2_mark_is_rewritten_as_v1_and_keeps_its_inherited_profile() {
-        let fields = "vmid=101 id=101-000000000001 egress=allowlist profile=coding";
-        let old = Mark::parse(&format!("v2 {fields} quarantine=1")).unwrap();
+        let fields = "vmid=101 id=101-000000000001 egress=allowlist";
+        let old = Mark::parse(&format!("v2 {fields} profile=coding quarantine=1")).unwrap();
         assert!(old.is_inherited);
         assert_eq!(
             old.to_string(),
-            format!("v1 {fields} inherited=1 quarantine=1")
+            format!("v1 {fields} profile=inherited:coding quarantine=1")
         );
         assert_eq!(Mark::parse(&old.to_string()).unwrap(), old);
-        assert!(!Mark::parse(&format!("v1 {fields}")).unwrap().is_inherited);
+        assert!(
+            !Mark::parse(&format!("v1 {fields} profile=coding"))
+                .unwrap()
+                .is_inherited
+        );
     }
 }

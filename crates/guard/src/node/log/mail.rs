@@ -26,11 +26,9 @@ const MIN_INTERVAL: Duration = Duration::from_secs(15 * 60);
 /// The size at which a topic's file stops accepting lines.
 const MAX_QUEUED: u64 = 16 << 10;
 
-const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
-
 fn lock() -> Result<LockGuard> {
     Lock::Mail
-        .take(LOCK_TIMEOUT)?
+        .take(Duration::from_secs(30))?
         .context("another agentguard process is still changing the mail queue")
 }
 
@@ -39,7 +37,7 @@ fn lock() -> Result<LockGuard> {
 pub fn enqueue(topic: &str, text: &str) {
     let write = || {
         // If the lock stays busy, appending without it is better than dropping the line.
-        let _lock = Lock::Mail.take(LOCK_TIMEOUT)?;
+        let _lock = Lock::Mail.take(Duration::from_secs(1))?;
         let mut file = File::options()
             .append(true)
             .create(true)
@@ -88,15 +86,17 @@ pub fn deliver() -> Result<()> {
         .flatten()
         .flatten()
         .map(|file| file.path());
-    let mut due = Vec::new();
-    for path in files.filter(|path| is_due(path)) {
-        File::create(path.with_extension("sent"))?;
-        let _lock = lock()?;
-        due.push((files::read_text(&path)?, path));
-    }
-    if due.is_empty() {
+    let paths: Vec<_> = files.filter(|path| is_due(path)).collect();
+    if paths.is_empty() {
         return Ok(());
     }
+    let reading = lock()?;
+    let mut due = Vec::new();
+    for path in paths {
+        File::create(path.with_extension("sent"))?;
+        due.push((files::read_text(&path)?, path));
+    }
+    drop(reading);
     let node = sanitize(&host::name()?);
     let topics = due
         .iter()
