@@ -1,4 +1,4 @@
-//! Proxmox's file formats and firewall semantics, interpreted as Proxmox does. This module performs
+//! Proxmox's file formats and firewall semantics, interpreted as Proxmox does. This crate performs
 //! no I/O.
 
 pub mod cluster;

@@ -170,8 +170,9 @@ impl Assessment {
             let message =
                 "with agentguard's rules, the container's firewall file would be larger than 1 MiB";
             let finding = Finding::refuse(Id::FirewallSize, message).at(firewall_file(vmid), None);
-            findings
-                .push(finding.fix("remove rules from it, or entries from `allow` and `inbound`"));
+            findings.push(
+                finding.fix("remove rules from that file, or entries from `allow` and `inbound`"),
+            );
         }
         findings.extend(judge_lockout(
             &start.lockout,

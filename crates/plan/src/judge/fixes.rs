@@ -111,7 +111,8 @@ pub fn delete_rule(file: &str, rule: &str) -> CommandLine {
 }
 
 /// Returns the commands that back up the container and restore it unprivileged. Each step runs only
-/// if the previous one succeeded. The result is advice, because the shell must find the backup's name.
+/// if the previous one succeeded. The result is advice, because the shell must find the backup's
+/// name.
 pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> Fix {
     let mut steps = Vec::new();
     // The restore deletes every volume, including those that the backup leaves out.

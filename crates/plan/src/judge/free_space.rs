@@ -91,7 +91,7 @@ impl SpaceShortage {
     pub fn fix(&self, vmid: Vmid) -> Fix {
         if self.needed() > self.capacity.total {
             let off = fixes::set(vmid, ["--snapshots", "off"]);
-            return Fix::advice("move it to a larger storage")
+            return Fix::advice("move the container to a larger storage")
                 .and(Fix::run("or take no snapshots", off));
         }
         format!("free up space on the storage; `agentguard snapshots {vmid}` lists its snapshots")
@@ -122,7 +122,7 @@ fn after_writing<'a>(
     short.min_by_key(SpaceShortage::deleting_helps)
 }
 
-/// Returns the bytes that rewriting each of the section's volumes would take of its storage.
+/// Returns the bytes that rewriting each of the section's volumes would consume on its storage.
 fn rewrites<'a>(
     section: &'a ConfigSection,
     usages: &'a StorageUsages,
@@ -145,7 +145,8 @@ pub fn shortage(section: &ConfigSection, usages: &StorageUsages) -> Option<Space
     after_writing(rewrites(section, usages))
 }
 
-/// Returns None if a linked copy of the section's volumes fits beside the other copies in the same pools.
+/// Returns None if a linked copy of the section's volumes fits beside the other copies in the same
+/// pools.
 pub fn shortage_for_copy(
     section: &ConfigSection,
     others: &[&ConfigSection],

@@ -63,7 +63,7 @@ pub fn inactive_reasons(
     off
 }
 
-/// Returns a note if Proxmox's layer is inactive for the container.
+/// Returns a note if the Proxmox firewall is inactive for the container.
 pub fn layer_off(
     plan: &NetworkPlan,
     section: &ConfigSection,

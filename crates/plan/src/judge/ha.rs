@@ -8,7 +8,7 @@ use crate::model::finding::{Finding, Id};
 use crate::model::fix::Fix;
 
 /// The age in seconds after which the HA manager is considered down. It writes its status every 10
-/// s.
+/// seconds.
 const MANAGER_TIMEOUT: i64 = 60;
 
 /// Returns the commands that recover a container from the HA state `error`. The manager needs one

@@ -27,11 +27,11 @@ const NEARLY_FULL: f64 = 0.1;
 
 /// Warns if the node's hostname does not resolve to one of its addresses. Proxmox derives the local
 /// network, which its firewall allows by default, from that address.
-pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &NodeNetwork) -> Option<Finding> {
+pub fn hosts_file(name: &str, resolved: &[IpAddr], environment: &NodeNetwork) -> Option<Finding> {
     if resolved
         .iter()
         .find(|address| !address.is_loopback())
-        .is_some_and(|address| around.is_node_address(*address))
+        .is_some_and(|address| environment.is_node_address(*address))
     {
         return None;
     }
@@ -158,11 +158,11 @@ pub fn migration(
             [off].into_iter().chain(clear),
         ));
     let what = if under_ha {
-        "HA from moving it"
+        "HA from moving the container"
     } else {
-        "it from migrating"
+        "the container from migrating"
     };
-    let message = format!("its snapshots on the LVM-thin storage `{storage}` keep {what}");
+    let message = format!("the snapshots on the LVM-thin storage `{storage}` keep {what}");
     Some(Finding::warn(Id::Migration, message).fix(fix))
 }
 
@@ -204,12 +204,12 @@ pub fn layer_not_loaded(backend: Backend) -> Finding {
 /// Returns the NICs whose router is this node, each with whether it has `firewall=1`.
 pub fn routed_nics<'a>(
     section: &'a ConfigSection,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
 ) -> Vec<(&'a ConfigEntry, bool)> {
     let nics = section
         .numbered("net")
         .filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)));
-    let routed = nics.filter(|(_, nic)| is_routed(&nic.bridge, nic.gateway, around));
+    let routed = nics.filter(|(_, nic)| is_routed(&nic.bridge, nic.gateway, environment));
     routed.map(|(entry, nic)| (entry, nic.firewall)).collect()
 }
 
@@ -310,7 +310,7 @@ mod tests {
             interface: "vmbr0".into(),
             network: "192.168.1.5/24".parse().unwrap(),
         };
-        let around = NodeNetwork {
+        let environment = NodeNetwork {
             addresses: vec![own],
             ..NodeNetwork::default()
         };
@@ -319,7 +319,7 @@ mod tests {
                 .iter()
                 .map(|address| address.parse().unwrap())
                 .collect::<Vec<_>>();
-            health::hosts_file("pve", &resolved, &around).is_some()
+            health::hosts_file("pve", &resolved, &environment).is_some()
         };
         assert!(!is_stale(&["192.168.1.5"]) && !is_stale(&["127.0.1.1", "192.168.1.5"]));
         assert!(

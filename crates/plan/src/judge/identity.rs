@@ -271,7 +271,7 @@ fn judge_copy(
         } else {
             fixes::set(vmid, ["--copy-from"]).args([source])
         };
-        fix = Fix::run("to give it the same policy", command).and(fix);
+        fix = Fix::run("to give the copy the same policy", command).and(fix);
     }
     Some(
         Finding::refuse(Id::Clone, message)

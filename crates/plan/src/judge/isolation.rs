@@ -107,7 +107,7 @@ fn privileged(node: &Node, vmid: Vmid, section: &ConfigSection) -> Option<Findin
         finding
             .key("unprivileged")
             .at(config_file(vmid), line)
-            .because("its config lacks `unprivileged: 1`")
+            .because("the container's config lacks `unprivileged: 1`")
             .fix(fixes::make_unprivileged(vmid, section, node)),
     )
 }
@@ -134,7 +134,7 @@ fn removal(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk
         ),
         Id::HostManaged => without_properties(vmid, entry, &["ip6"]).into(),
         _ if key == "rootfs" => {
-            "copy its files into a container whose rootfs is on a storage".into()
+            "copy the files into a container whose rootfs is on a storage".into()
         }
         _ if !key.starts_with("lxc.") => fixes::delete_config(vmid, key).into(),
         _ if shares_line => "retype that line without the carriage return in it".into(),
@@ -154,7 +154,7 @@ fn fix(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) ->
         Fix::run("or accept the risk, and that no snapshot covers it", waive)
     } else {
         Fix::run(
-            "or accept the risk, and that Proxmox cannot snapshot it",
+            "or accept the risk, and that Proxmox cannot snapshot the container",
             waive.args(["--snapshots", "off"]),
         )
     })

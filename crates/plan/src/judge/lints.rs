@@ -47,9 +47,9 @@ fn ineffective_public(
     policy: &EffectivePolicy,
     layers: &Layers,
     nics: &[Nic],
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
 ) -> Vec<Finding> {
-    let of_node = around.addresses.iter().filter_map(|address| {
+    let of_node = environment.addresses.iter().filter_map(|address| {
         Some(Net::new(
             ipv4(address.network.ip())?,
             address.network.prefix(),

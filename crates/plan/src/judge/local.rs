@@ -34,7 +34,7 @@ pub fn public(policy: &EffectivePolicy) -> Vec<Net> {
 }
 
 /// Returns the node's subnets, and the other networks that it reaches without a router.
-fn on_link(nics: &[NicPlan], around: &NodeNetwork) -> Vec<Net> {
+fn on_link(nics: &[NicPlan], environment: &NodeNetwork) -> Vec<Net> {
     let is_bridge = |interface: &str| {
         interface.starts_with("vmbr")
             || nics
@@ -42,13 +42,17 @@ fn on_link(nics: &[NicPlan], around: &NodeNetwork) -> Vec<Net> {
                 .any(|nic| nic.segment.as_deref() == Some(interface))
     };
     let mut by_interface: BTreeMap<&str, Vec<Net>> = BTreeMap::new();
-    for route in around.routes.iter().filter(|route| route.via.is_none()) {
+    for route in environment
+        .routes
+        .iter()
+        .filter(|route| route.via.is_none())
+    {
         by_interface
             .entry(&route.interface)
             .or_default()
             .extend(net_of(route.to));
     }
-    let mut nets: Vec<_> = around
+    let mut nets: Vec<_> = environment
         .addresses
         .iter()
         .filter_map(|address| Some((&*address.interface, net_of(address.network)?)))
@@ -73,8 +77,8 @@ fn on_link(nics: &[NicPlan], around: &NodeNetwork) -> Vec<Net> {
 
 /// Returns the networks of the other nodes and of SDN. Very large ones are skipped, because a
 /// subnet such as 0.0.0.0/0 would block the whole internet.
-fn cluster_networks(around: &NodeNetwork) -> impl Iterator<Item = &(Net, NetworkOrigin)> {
-    around
+fn cluster_networks(environment: &NodeNetwork) -> impl Iterator<Item = &(Net, NetworkOrigin)> {
+    environment
         .cluster
         .nets
         .iter()
@@ -83,18 +87,22 @@ fn cluster_networks(around: &NodeNetwork) -> impl Iterator<Item = &(Net, Network
 
 /// Describes why an address is local. Returns None if that is obvious (a private range or this
 /// node's own address), or if the reason is unknown.
-pub fn origin(address: Ipv4Addr, around: &NodeNetwork) -> Option<String> {
+pub fn origin(address: Ipv4Addr, environment: &NodeNetwork) -> Option<String> {
     if PRIVATE.iter().any(|private| private.contains(address))
-        || around.is_node_address(address.into())
+        || environment.is_node_address(address.into())
     {
         return None;
     }
-    let known = cluster_networks(around).filter(|(net, _)| net.contains(address));
+    let known = cluster_networks(environment).filter(|(net, _)| net.contains(address));
     let narrowest = known.min_by_key(|(net, _)| net.size());
     match narrowest {
         Some((_, origin @ NetworkOrigin::NodeAddress(_))) => Some(origin.to_string()),
-        _ if around.peers.contains(&address.into()) => Some("an address of another node".into()),
-        _ if around.storage_servers.contains(&address.into()) => Some("a storage server".into()),
+        _ if environment.peers.contains(&address.into()) => {
+            Some("an address of another node".into())
+        }
+        _ if environment.storage_servers.contains(&address.into()) => {
+            Some("a storage server".into())
+        }
         _ => narrowest.map(|(_, origin)| origin.to_string()),
     }
 }
@@ -126,20 +134,20 @@ pub fn local(
     nics: &[NicPlan],
     policy: &EffectivePolicy,
     public: &[Net],
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
 ) -> Vec<Net> {
-    let routers = around.routes.iter().filter_map(|route| route.via);
+    let routers = environment.routes.iter().filter_map(|route| route.via);
     let servers = routers
-        .chain(around.peers.iter().copied())
-        .chain(around.storage_servers.iter().copied());
+        .chain(environment.peers.iter().copied())
+        .chain(environment.storage_servers.iter().copied());
     let hosts = servers
         .filter_map(ipv4)
-        .chain(around.local_ipv4_addresses())
+        .chain(environment.local_ipv4_addresses())
         .chain(nics.iter().filter_map(|nic| nic.gateway));
-    let all = on_link(nics, around)
+    let all = on_link(nics, environment)
         .into_iter()
         .chain(hosts.map(Net::from))
-        .chain(cluster_networks(around).map(|(net, _)| *net))
+        .chain(cluster_networks(environment).map(|(net, _)| *net))
         .chain(nics.iter().filter_map(|nic| nic.subnet))
         .chain(policy.deny.iter().copied());
     let is_private = |net: Net| {
@@ -157,8 +165,8 @@ mod tests {
     use crate::model::facts::{NodeNetwork, NodeRoute};
     use crate::testing::samples::{STATIC, home, plan_in};
 
-    fn is_local(around: &NodeNetwork, policy: &str, address: &str) -> bool {
-        plan_in(around, STATIC, policy)
+    fn is_local(environment: &NodeNetwork, policy: &str, address: &str) -> bool {
+        plan_in(environment, STATIC, policy)
             .0
             .local_net_of(address.parse().unwrap())
             .is_some()
@@ -171,9 +179,9 @@ mod tests {
             via: None,
             main: true,
         };
-        let mut around = home();
-        around.routes.extend(nets.iter().map(route));
-        around
+        let mut environment = home();
+        environment.routes.extend(nets.iter().map(route));
+        environment
     }
 
     #[test]
@@ -194,8 +202,8 @@ mod tests {
 
     #[test]
     fn the_clusters_networks_are_local_whatever_public_says() {
-        let mut around = home();
-        around.cluster.nets = vec![
+        let mut environment = home();
+        environment.cluster.nets = vec![
             (
                 "0.0.0.0/0".parse().unwrap(),
                 NetworkOrigin::Sdn(SdnRole::Subnet("all".into())),
@@ -213,10 +221,16 @@ mod tests {
                 NetworkOrigin::NodeAddress("pve2".into()),
             ),
         ];
-        let local = |address| is_local(&around, "[defaults]\npublic = ['100.64.0.0/10']", address);
+        let local = |address| {
+            is_local(
+                &environment,
+                "[defaults]\npublic = ['100.64.0.0/10']",
+                address,
+            )
+        };
         assert!(local("100.64.0.6") && local("203.0.113.15"));
         assert!(!local("100.64.0.7") && !local("203.0.113.16"));
-        let origin = |address: &str| super::origin(address.parse().unwrap(), &around);
+        let origin = |address: &str| super::origin(address.parse().unwrap(), &environment);
         assert_eq!(origin("203.0.113.6").unwrap(), "an address of node pve2");
         assert_eq!(origin("203.0.113.7").unwrap(), "on a network of node pve2");
         assert_eq!(origin("203.0.113.16"), None);

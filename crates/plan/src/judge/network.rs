@@ -44,7 +44,7 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
         vmid,
         section,
         policy,
-        environment: around,
+        environment,
         ..
     } = input;
     let mut nics = Vec::new();
@@ -66,7 +66,10 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
     nics.sort_by_key(|nic| nic.index);
 
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
-    let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
+    let routers = environment
+        .routes
+        .iter()
+        .filter_map(|route| ipv4(route.via?));
     let leases = Nic::all_in(section).filter_map(|nic| lease_of(&nic, input.leases));
     let leased: Vec<_> = leases
         .flat_map(|lease| lease.resolvers.iter().copied())
@@ -79,12 +82,12 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
     let resolvers = match &policy.dns {
         _ if !is_open => Vec::new(),
         Some(named) => named.clone(),
-        None => discovered(section, around)
+        None => discovered(section, environment)
             .chain(gateways())
             .chain(leased.iter().copied())
             .collect(),
     };
-    let peers = around.peers.iter().copied().filter_map(ipv4);
+    let peers = environment.peers.iter().copied().filter_map(ipv4);
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
@@ -100,18 +103,18 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
             policy.secrets.clone()
         },
         forwarders: if by_name || (is_open && !policy.secrets.is_empty()) {
-            forwarders(section, policy, around, &leased)
+            forwarders(section, policy, environment, &leased)
         } else {
             Vec::new()
         },
-        local: local::local(&nics, policy, &public, around),
+        local: local::local(&nics, policy, &public, environment),
         public,
         allow: policy.allow.clone(),
         resolvers: sorted(resolvers),
         dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
         never_leased: sorted(
-            around
+            environment
                 .local_ipv4_addresses()
                 .chain(routers)
                 .chain(gateways())
@@ -121,24 +124,24 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
         nics,
     };
     findings.extend(if is_open {
-        no_resolver(section, around, &plan, &leased)
+        no_resolver(section, environment, &plan, &leased)
     } else {
-        no_names(section, around, &plan)
+        no_names(section, environment, &plan)
     });
     findings.extend(ineffective_domains(vmid, policy));
-    findings.extend(node_login_exposed(vmid, policy, around));
+    findings.extend(node_login_exposed(vmid, policy, environment));
     findings.extend(unusable_secrets(vmid, policy));
-    if !around.unresolved.is_empty() {
+    if !environment.unresolved.is_empty() {
         let message = format!(
             "could not resolve {}; if its address is public, it is not blocked as local",
-            join(&around.unresolved)
+            join(&environment.unresolved)
         );
         findings.push(Finding::warn(Id::Unresolved, message).fix(Fix::run(
             "make the name resolve on this node; or, with its address",
             command!["agentguard", "set", "defaults", "--deny", "ADDRESS"],
         )));
     }
-    findings.extend(around.cluster.damaged.iter().map(local::damaged));
+    findings.extend(environment.cluster.damaged.iter().map(local::damaged));
     (plan, findings)
 }
 
@@ -153,7 +156,7 @@ fn plan_nic(
 ) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
     let vmid = input.vmid;
     let key = &entry.key;
-    let around = input.environment;
+    let environment = input.environment;
     let nic = Nic::parse(entry).map_err(|problem| {
         Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}")).fix(
             Fix::from(fixes::delete_config(vmid, key))
@@ -174,7 +177,7 @@ fn plan_nic(
     let segment = segment_of(&nic);
     let lease = lease_of(&nic, input.leases);
     // For a NIC on a VLAN, the node's address and gateway on the untagged bridge do not apply.
-    let on_bridge = around
+    let on_bridge = environment
         .addresses
         .iter()
         .filter(|address| address.interface == segment);
@@ -195,7 +198,7 @@ fn plan_nic(
         .or(input.policy.gateway.filter(is_on_link))
         .or(node_subnet
             .filter(|net| subnet == Some(*net))
-            .and(around.gateway_on(&segment)));
+            .and(environment.gateway_on(&segment)));
 
     let mut notes = Vec::new();
     let set_nic = |value: String| fixes::set_config(vmid, key, value);
@@ -212,7 +215,10 @@ fn plan_nic(
             "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
         );
         let fix = match lease {
-            Some(_) => Fix::run("if it has one", fixes::set(vmid, ["--gateway", "ADDRESS"])),
+            Some(_) => Fix::run(
+                "if the NIC has a gateway",
+                fixes::set(vmid, ["--gateway", "ADDRESS"]),
+            ),
             None => command!["systemctl", "start", SERVICE].into(),
         };
         notes.push(Finding::note(Id::GatewayUnknown, message).fix(fix));
@@ -245,15 +251,15 @@ fn plan_nic(
 }
 
 /// Returns whether the node itself is the router for a NIC on this bridge.
-pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &NodeNetwork) -> bool {
+pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, environment: &NodeNetwork) -> bool {
     match gateway {
-        Some(gateway) => around.is_node_address(gateway.into()),
+        Some(gateway) => environment.is_node_address(gateway.into()),
         None => {
-            around
+            environment
                 .addresses
                 .iter()
                 .any(|address| address.interface == bridge)
-                && around.gateway_on(bridge).is_none()
+                && environment.gateway_on(bridge).is_none()
         }
     }
 }
@@ -319,9 +325,9 @@ fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
 pub fn node_login_exposed(
     vmid: Vmid,
     policy: &EffectivePolicy,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
 ) -> Option<Finding> {
-    let nodes: Vec<_> = around.node_addresses().collect();
+    let nodes: Vec<_> = environment.node_addresses().collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
     let entry = policy.allow.iter().find(|entry| {
         nodes
@@ -346,7 +352,7 @@ pub fn ineffective_domains(vmid: Vmid, policy: &EffectivePolicy) -> Option<Findi
         return None;
     }
     let message = format!(
-        "`domains` has no effect while its egress is \"{}\"",
+        "`domains` has no effect while egress is \"{}\"",
         policy.egress
     );
     let fix = Fix::advice("for a host on the LAN, allow its ADDR:PORT instead").and(Fix::run(
@@ -377,8 +383,8 @@ mod tests {
 
     #[test]
     fn what_the_node_knows_to_be_local_is_denied_even_when_public() {
-        let mut around = home();
-        around.addresses.push(NodeAddress {
+        let mut environment = home();
+        environment.addresses.push(NodeAddress {
             interface: "vmbr1".into(),
             network: "203.0.113.10/26".parse().unwrap(),
         });
@@ -388,10 +394,12 @@ mod tests {
             via: None,
             main: false,
         };
-        around.routes.push(on_link("192.0.2.128/25"));
-        around.peers.push("198.51.100.1".parse().unwrap());
-        around.storage_servers.push("198.51.100.2".parse().unwrap());
-        let (plan, _) = plan_in(&around, STATIC, "[defaults]\ndeny = ['198.51.100.3']");
+        environment.routes.push(on_link("192.0.2.128/25"));
+        environment.peers.push("198.51.100.1".parse().unwrap());
+        environment
+            .storage_servers
+            .push("198.51.100.2".parse().unwrap());
+        let (plan, _) = plan_in(&environment, STATIC, "[defaults]\ndeny = ['198.51.100.3']");
         for local in [
             "203.0.113.63",
             "192.0.2.200",
@@ -425,9 +433,9 @@ mod tests {
     #[test]
     fn an_unusable_resolver_gets_the_pct_line() {
         for resolver in ["127.0.0.53", "100.100.100.100", "2001:db8::53"] {
-            let mut around = home();
-            around.resolvers = vec![resolver.parse().unwrap()];
-            let (_, findings) = plan_in(&around, STATIC, "");
+            let mut environment = home();
+            environment.resolvers = vec![resolver.parse().unwrap()];
+            let (_, findings) = plan_in(&environment, STATIC, "");
             assert_eq!(ids(&findings), ["no-resolver"]);
             assert_eq!(
                 findings[0].fix,

@@ -1,6 +1,7 @@
 //! Checks that the process which LXC created matches the container's config.
 //!
-//! The two can differ: `lxc-start` uses the LXC config of the last `pct start`, and an included file can set anything.
+//! The two can differ: `lxc-start` uses the LXC config of the last `pct start`, and an included
+//! file can set anything.
 
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::IdRange;
@@ -34,7 +35,7 @@ pub fn judge(vmid: Vmid, process: &InitProcess, waivers: &[Waiver]) -> Vec<Findi
     if process.ids.is_empty() || process.ids.iter().any(|range| range.host == 0) {
         problems.push((
             Id::Privileged,
-            "its first process can be root on this node".to_owned(),
+            "the container's init process can be root on this node".to_owned(),
         ));
     } else if let Some(range) = process
         .ids
@@ -43,7 +44,10 @@ pub fn judge(vmid: Vmid, process: &InitProcess, waivers: &[Waiver]) -> Vec<Findi
     {
         problems.push((
             Id::IdmapUser,
-            format!("its first process can use the node's id {}", range.host),
+            format!(
+                "the container's init process can use the node's id {}",
+                range.host
+            ),
         ));
     }
     if process.shares_node_network {
@@ -94,7 +98,10 @@ pub fn judge_links(plan: &NetworkPlan, process: &InitProcess) -> Vec<Finding> {
         .iter()
         .filter(|link| !is_inert(link) && !is_planned(link))
     {
-        let message = format!("its interface {} is not a filtered veth", link.name);
+        let message = format!(
+            "the container's interface {} is not a filtered veth",
+            link.name
+        );
         findings.push(refuse(plan.vmid, Id::UnfilteredNic, message));
     }
     findings

@@ -22,21 +22,21 @@ const MAX_FORWARDERS: usize = 3;
 /// Returns the container's and the node's resolvers, except those that a container cannot use.
 pub(super) fn discovered(
     section: &ConfigSection,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
 ) -> impl Iterator<Item = Ipv4Addr> {
-    configured_resolvers(section, around)
+    configured_resolvers(section, environment)
         .into_iter()
-        .chain(around.resolvers.iter().copied())
+        .chain(environment.resolvers.iter().copied())
         .filter_map(usable_resolver)
 }
 
 /// Returns the resolvers that Proxmox writes into the container's `resolv.conf`.
-fn configured_resolvers(section: &ConfigSection, around: &NodeNetwork) -> Vec<IpAddr> {
+fn configured_resolvers(section: &ConfigSection, environment: &NodeNetwork) -> Vec<IpAddr> {
     match section.get("nameserver") {
         Some(servers) => list(servers)
             .filter_map(|server| server.parse().ok())
             .collect(),
-        None => around.resolvers.clone(),
+        None => environment.resolvers.clone(),
     }
 }
 
@@ -45,12 +45,12 @@ fn configured_resolvers(section: &ConfigSection, around: &NodeNetwork) -> Vec<Ip
 pub(super) fn forwarders(
     section: &ConfigSection,
     policy: &EffectivePolicy,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
     leased: &[Ipv4Addr],
 ) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
-        None if section.get("nameserver").is_some() => configured_resolvers(section, around)
+        None if section.get("nameserver").is_some() => configured_resolvers(section, environment)
             .into_iter()
             .filter(|given| !given.is_loopback())
             .collect(),
@@ -66,7 +66,7 @@ pub(super) fn forwarders(
                 .copied()
                 .map(IpAddr::from),
         );
-        let node_resolvers: Vec<_> = around
+        let node_resolvers: Vec<_> = environment
             .resolvers
             .iter()
             .filter(|resolver| !all.contains(resolver))
@@ -80,10 +80,10 @@ pub(super) fn forwarders(
 /// Warns if a container with restricted egress cannot resolve any name.
 pub(super) fn no_names(
     section: &ConfigSection,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
     plan: &NetworkPlan,
 ) -> Option<Finding> {
-    let given = configured_resolvers(section, around);
+    let given = configured_resolvers(section, environment);
     if plan.uses_service_dns() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
             Id::NoResolver,
@@ -98,7 +98,7 @@ pub(super) fn no_names(
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
         let finding = Finding::warn(
             Id::NoResolver,
-            "agentguard has no resolver to forward its DNS queries to, so no name will resolve",
+            "agentguard has no resolver to forward the container's DNS queries to, so no name will resolve",
         );
         return Some(
             finding
@@ -137,11 +137,11 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
 /// Warns if a container with full internet access cannot reach any of its resolvers.
 pub(super) fn no_resolver(
     section: &ConfigSection,
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
     plan: &NetworkPlan,
     leased: &[Ipv4Addr],
 ) -> Option<Finding> {
-    let given = configured_resolvers(section, around);
+    let given = configured_resolvers(section, environment);
     let reachable = |address: Ipv4Addr| {
         plan.allowed_destinations()
             .any(|entry| entry.covers(AllowEntry::dns(address.into())))
@@ -204,11 +204,11 @@ mod tests {
 
     #[test]
     fn the_service_asks_the_policys_resolvers_else_the_containers_else_the_nodes() {
-        let mut around = home();
-        around.resolvers = vec!["127.0.0.53".parse().unwrap()];
+        let mut environment = home();
+        environment.resolvers = vec!["127.0.0.53".parse().unwrap()];
         let asked = |config: &str, more: &str| {
             let (plan, findings) = plan_in(
-                &around,
+                &environment,
                 config,
                 &format!("{ALLOWLIST}domains = ['a.example']\n{more}"),
             );

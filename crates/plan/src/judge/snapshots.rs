@@ -235,7 +235,7 @@ pub fn unsupported_mount(
         let key = &entry.key;
         let Volume::Managed { storage } = Volume::parse(&entry.value).ok()? else {
             let fix = match key.as_str() {
-                "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
+                "rootfs" => "copy the files into a container whose rootfs is on a storage".into(),
                 _ => fixes::delete_config(vmid, key).into(),
             };
             return Some((entry.line, format!("{key} is a path on the node"), fix));
@@ -270,7 +270,7 @@ pub fn plan(input: &SnapshotInput) -> (SnapshotPlan, Option<Finding>) {
         ..
     } = input;
     let nothing = |finding| (SnapshotPlan::default(), finding);
-    // Proxmox cannot snapshot a template. Its clones take their own.
+    // Proxmox cannot snapshot a template. Its clones get their own snapshots.
     if policy.snapshots == SnapshotMode::Off || section.flag("template") {
         return nothing(None);
     }

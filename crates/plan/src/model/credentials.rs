@@ -9,7 +9,8 @@ pub const REDACTED: &str = "[redacted]";
 /// Explains why a value is refused, without quoting it.
 pub const NOT_SHOWN: &str = "it looks like an API key or a password, so it is not shown";
 
-/// Prefixes that only keys have. They match in any letter case, because some parsers lower-case their input.
+/// Prefixes that only keys have. They match in any letter case, because some parsers lower-case
+/// their input.
 const DISTINCT_PREFIXES: &[&str] = &[
     "sk-ant-",
     "sk-proj-",
@@ -52,10 +53,11 @@ const MIN_KEY: usize = 16;
 /// The level of evidence required for text to count as a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confidence {
-    /// The text matches a provider's key format, is a password in a URL, or assigns a variable whose name or
-    /// random value indicates a credential.
+    /// The text matches a provider's key format, is a password in a URL, or assigns a variable
+    /// whose name or random value indicates a credential.
     Certain,
-    /// UUIDs and random text match as well. They may be names or hashes, so use this level only for error messages.
+    /// UUIDs and random text match as well. They may be names or hashes, so use this level only for
+    /// error messages.
     Possible,
 }
 
@@ -71,7 +73,8 @@ fn runs(text: &str, belongs: impl Fn(char) -> bool) -> impl Iterator<Item = (usi
     parts.map(move |part| (part.as_ptr().addr() - text.as_ptr().addr(), part))
 }
 
-/// Counts the changes from lower to upper case, and between letters and digits. Names have few of them.
+/// Counts the changes from lower to upper case, and between letters and digits. Names have few of
+/// them.
 fn class_changes(text: &str) -> usize {
     let is_change = |pair: &&[u8]| match **pair {
         [a, b] if a.is_ascii_alphanumeric() && b.is_ascii_alphanumeric() => {
@@ -93,7 +96,8 @@ fn is_key(word: &str) -> bool {
         let Some((start, body)) = word.split_at_checked(prefix.len()) else {
             return false;
         };
-        // Lower-case words with hyphens between them are a name, as in `sk-admin-portal-production-server`.
+        // Lower-case words with hyphens between them are a name, as in
+        // `sk-admin-portal-production-server`.
         let is_opaque = || {
             body.contains(char::is_uppercase) || body.split(['-', '_']).any(|run| run.len() >= 16)
         };

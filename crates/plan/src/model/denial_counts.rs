@@ -52,7 +52,9 @@ pub struct Forgery {
 struct Count {
     /// The kernel counter's value at the last reading.
     read: u64,
+    /// The number of denials that have not been logged yet.
     waiting: u64,
+    /// When this subject was last logged, in milliseconds since boot.
     logged: Option<u64>,
 }
 
@@ -122,14 +124,14 @@ impl DenialCounts {
             denied,
             forged,
             overflowed,
-            dns: heard,
+            dns,
         } = reading;
         let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
         let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
         for subject in packets.keys() {
             counts.entry(subject.clone()).or_default();
         }
-        for (name, lookups) in heard.lookups {
+        for (name, lookups) in dns.lookups {
             counts
                 .entry(DenialSubject::Lookup(name))
                 .or_default()
@@ -179,7 +181,7 @@ impl DenialCounts {
         if overflowed {
             self.flood.unlisted += untracked;
         }
-        self.flood.throttled |= heard.throttled;
+        self.flood.throttled |= dns.throttled;
         if self.flood == Flood::default() || (is_recent(self.flood_logged) && !all) {
             return (lines, None);
         }
@@ -221,27 +223,27 @@ mod tests {
 
     #[test]
     fn a_repeat_waits_a_minute_and_loses_no_count() {
-        let mut tally = DenialCounts::default();
+        let mut denials = DenialCounts::default();
         assert_eq!(
-            tally.update(reading([(80, 2)]), 0, false),
+            denials.update(reading([(80, 2)]), 0, false),
             (vec![(to(80), 2)], None)
         );
         assert_eq!(
-            tally.update(reading([(80, 5), (81, 1)]), 1000, false),
+            denials.update(reading([(80, 5), (81, 1)]), 1000, false),
             (vec![(to(81), 1)], None)
         );
-        assert!(tally.has_pending());
+        assert!(denials.has_pending());
         assert_eq!(
-            tally.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false),
+            denials.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false),
             (vec![(to(80), 4)], None)
         );
-        assert!(!tally.has_pending());
+        assert!(!denials.has_pending());
     }
 
     #[test]
     fn packets_that_overflow_the_kernel_set_are_a_flood() {
-        let mut tally = DenialCounts::default();
-        let (lines, flood) = tally.update(
+        let mut denials = DenialCounts::default();
+        let (lines, flood) = denials.update(
             CounterReading {
                 denied: 5000,
                 overflowed: true,
@@ -252,7 +254,7 @@ mod tests {
         );
         assert_eq!((lines, flood.unwrap().unlisted), (vec![(to(80), 3)], 4997));
         assert_eq!(
-            tally.update(
+            denials.update(
                 CounterReading {
                     denied: 5004,
                     ..reading([(80, 4)])
@@ -269,13 +271,13 @@ mod tests {
 
         #[test]
         fn every_packet_is_in_a_line_or_a_flood_and_lines_are_bounded(rounds in prop::collection::vec(prop::collection::vec(1..2000u16, 0..300), 1..20)) {
-            let mut tally = DenialCounts::default();
+            let mut denials = DenialCounts::default();
             let mut kernel = BTreeMap::new();
             let mut reported = 0;
             let mut written = 0;
             for (second, ports) in (0..).zip(&rounds) {
                 ports.iter().for_each(|&port| *kernel.entry(port).or_insert(0) += 1);
-                let (lines, flood) = tally.update(reading(kernel.clone()), second * 1000, second + 1 == rounds.len() as u64);
+                let (lines, flood) = denials.update(reading(kernel.clone()), second * 1000, second + 1 == rounds.len() as u64);
                 reported += lines.iter().map(|(_, count)| count).sum::<u64>() + flood.map_or(0, |flood| flood.unlisted);
                 written += lines.len() as u64;
             }

@@ -35,7 +35,7 @@ pub enum EventKind {
     Flood,
     /// A name that resolved under `egress = "learn"`.
     Learned,
-    /// A resolver does not answer the node.
+    /// A resolver does not answer the node's queries.
     Resolver,
     /// A request to a host that has a secret.
     Request,

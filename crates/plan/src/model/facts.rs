@@ -12,7 +12,7 @@ use agentguard_pve::storage::split_snippet;
 use super::cluster::ClusterNetworks;
 
 pub const BINARY: &str = "/usr/sbin/agentguard";
-/// The program to which the snippet links.
+/// The program to which the hookscript snippet links.
 pub const HOOK_BINARY: &str = "/usr/lib/agentguard/agentguard-hook";
 pub const SERVICE: &str = "agentguard.service";
 pub const HOOKSCRIPT: &str = "local:snippets/agentguard";

@@ -105,8 +105,8 @@ impl Mark {
 
     fn parse(text: &str) -> Result<Self, String> {
         let mut words = text.split_ascii_whitespace();
-        // `v2` is how releases 0.2.0 and 0.3.0 wrote `inherited=1`. It is still read, because backups
-        // contain the firewall file.
+        // `v2` is how releases 0.2.0 and 0.3.0 wrote `inherited=1`. It is still read, because
+        // backups contain the firewall file.
         let is_v2 = match words.next() {
             Some("v1") => false,
             Some("v2") => true,

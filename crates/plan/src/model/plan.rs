@@ -43,7 +43,7 @@ pub const NEVER_PUBLIC: [Net; 4] = [
     net(224, 0, 0, 3),
 ];
 
-/// The range from which routers with a transparent proxy answer every DNS query.
+/// The range of fake addresses that routers with a transparent proxy return for every DNS query.
 pub const FAKE_IP_RANGE: Net = net(198, 18, 0, 15);
 
 /// The ports for DNS, and for DNS over TLS or QUIC.

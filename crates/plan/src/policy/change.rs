@@ -75,7 +75,7 @@ impl KeyChange {
     /// Applies the change for `set defaults`, and returns the updated file.
     pub fn apply_to_defaults(&self, file: &[u8]) -> Result<Vec<u8>, String> {
         let is_top = TOP_VALUES.contains(&self.key());
-        let mut place = if is_top {
+        let mut section = if is_top {
             SectionPath::Top
         } else {
             SectionPath::Defaults
@@ -100,10 +100,10 @@ impl KeyChange {
                 SectionPath::Top
             };
             if key != "profile" && Editor::open_at(file, wrong.clone())?.has(key) {
-                place = wrong;
+                section = wrong;
             }
         }
-        let mut editor = Editor::open_at(file, place)?;
+        let mut editor = Editor::open_at(file, section)?;
         self.apply(&mut editor)?;
         Ok(editor.finish())
     }

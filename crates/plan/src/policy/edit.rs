@@ -147,7 +147,7 @@ impl Editor {
             get_or_create_table(item, last, new_table)?;
         }
         self.write_owner();
-        self.existing().ok_or("it is not a section".into())
+        self.existing().ok_or("the key is not a section".into())
     }
 
     /// Assigns the section to this container, even if it was written for another.

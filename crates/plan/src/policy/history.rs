@@ -46,7 +46,8 @@ fn also_in(present: &[Setting], settings: &[Setting]) -> Vec<Setting> {
     absent_from(&absent_from(present, settings), settings)
 }
 
-/// Returns the sections whose owner was lost, and which have since been written for another container.
+/// Returns the sections whose owner was lost, and which have since been written for another
+/// container.
 fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<SectionPath> {
     let owners = present.iter().filter(|setting| setting.identifies_owner());
     let owners: BTreeMap<_, _> = owners
@@ -118,7 +119,7 @@ fn after_change<E>(
     Some(Outline::of(&changed)?.settings(&[]))
 }
 
-/// Removes the waivers that repeat a key or a password from the container's config.
+/// Removes the waivers that repeat an API key or a password from the container's config.
 fn without_credentials(mut setting: Setting) -> Setting {
     if let ("waive", SettingValue::List(lines)) = (setting.key.as_str(), &mut setting.value) {
         lines.retain(|line| {
@@ -313,8 +314,8 @@ impl TrackedPolicy {
 
     /// Applies a command's change. Settings that the command removes do not count as lost.
     ///
-    /// The change is applied to the lost settings too, so that they can be deleted, and so that a restore does not
-    /// bring back an entry that was revoked.
+    /// The change is applied to the lost settings too, so that they can be deleted, and so that a
+    /// restore does not bring back an entry that was revoked.
     pub fn edit<E>(
         &self,
         change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>, E>,

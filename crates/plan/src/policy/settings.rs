@@ -330,11 +330,11 @@ impl Policy {
             None if self.profiles.is_empty() => Vec::new(),
             None => {
                 let message = format!(
-                    "it has inherited the profile `{name}`, which the policy does not have"
+                    "the container has inherited the profile `{name}`, which the policy does not have"
                 );
                 let set = SectionPath::Container(vmid).set_command();
                 let fix = Fix::run(
-                    "to give it another",
+                    "to give it another profile",
                     set.clone().args(["--profile", "NAME"]),
                 )
                 .and(Fix::run(

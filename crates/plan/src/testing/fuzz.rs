@@ -10,7 +10,8 @@ use proptest::test_runner::{RngSeed, TestRunner};
 /// Bytes that are significant in at least one of the formats.
 const SPECIAL: &[u8] = b"\0\x01\x7e\x7f\x80\xc0\xff\"\\/%.:@*,{}[]0 \n";
 
-/// Each edit replaces, inserts or removes a byte, or copies a run of bytes over another place.
+/// Applies the edits. Each one replaces, inserts or removes a byte, or copies a run of bytes to
+/// another offset.
 fn mutate(mut bytes: Vec<u8>, edits: Vec<(u8, Index, Index, u8)>) -> Vec<u8> {
     for (kind, at, from, byte) in edits {
         let at = at.index(bytes.len());
@@ -32,7 +33,8 @@ fn mutate(mut bytes: Vec<u8>, edits: Vec<(u8, Index, Index, u8)>) -> Vec<u8> {
     bytes
 }
 
-/// `target` returns whether the input got past the parser. Every seed must, or it would test nothing.
+/// Runs the fuzz target `name`. `target` returns whether the parser accepted the input. Every seed
+/// must be accepted, or it would test nothing.
 pub fn run(name: &str, target: fn(&[u8]) -> bool) {
     let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/seeds");
     let mut paths: Vec<_> = fs::read_dir(seeds.join(name))

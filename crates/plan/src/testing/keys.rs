@@ -1,6 +1,7 @@
 //! Made-up API keys.
 
-/// Made-up keys in the providers' formats. They are assembled here so that secret scanners do not report them.
+/// Made-up keys in the providers' formats. They are assembled here so that secret scanners do not
+/// report them.
 pub fn made_up_keys() -> Vec<String> {
     let body = "Zq7xWv3Kp9Tn5Rb2Ym8Lc4Hd6Jf1Gs0AeUo";
     let hex = "3f786850e387550fdab836ed7e6dc881de23001b";

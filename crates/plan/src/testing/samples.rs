@@ -60,12 +60,16 @@ pub fn home() -> NodeNetwork {
 }
 
 /// Returns the plan and its findings. `ovs0` is treated as an Open vSwitch bridge.
-pub fn plan_in(around: &NodeNetwork, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
-    plan_leased(around, config, policy, &[])
+pub fn plan_in(
+    environment: &NodeNetwork,
+    config: &str,
+    policy: &str,
+) -> (NetworkPlan, Vec<Finding>) {
+    plan_leased(environment, config, policy, &[])
 }
 
 pub fn plan_leased(
-    around: &NodeNetwork,
+    environment: &NodeNetwork,
     config: &str,
     policy: &str,
     leases: &[Lease],
@@ -80,7 +84,7 @@ pub fn plan_leased(
         vmid: vmid(),
         section,
         policy,
-        environment: around,
+        environment,
         ovs_bridges,
         leases,
         follows_leases: false,

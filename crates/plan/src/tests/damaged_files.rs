@@ -1,4 +1,5 @@
-//! A damaged file is refused or read faithfully, and never loosens a container's confinement.
+//! Checks that a damaged file is either refused or parsed correctly, and never loosens a
+//! container's confinement.
 
 use agentguard_pve::container::Config;
 use agentguard_pve::storage::Storages;
@@ -26,7 +27,8 @@ const SAMPLES: &[&str] = &[
     "::ffff:10.0.0.1 - root@pam [01/01/2026:01:00:00 +0100] \"GET /\"\nUPID:a:1:2:3:vzrollback:101:root@pam: 1 OK\n",
 ];
 
-/// A real file with some bytes overwritten, which gets much deeper than noise does.
+/// Generates a real file with some bytes overwritten, which exercises more of the parser than
+/// random bytes do.
 fn damaged() -> impl Strategy<Value = Vec<u8>> {
     let byte = prop_oneof![any::<u8>(), select(b"\n\r :=,[]#%/-0\"\x1b".to_vec())];
     (

@@ -13,23 +13,23 @@ use ipnetwork::IpNetwork;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn any_node(dice: &mut TestRng, reckless: bool) -> Inputs {
-    let mut node = FirewallGenerator::new(dice, reckless).node();
-    if dice.one_in(2) {
+fn any_node(rng: &mut TestRng, allow_fatal: bool) -> Inputs {
+    let mut node = FirewallGenerator::new(rng, allow_fatal).node();
+    if rng.one_in(2) {
         node.host_fw
             .get_or_insert_default()
             .extend(b"\n[OPTIONS]\nnftables: 1\n");
         node.nftables_installed = true;
-        node.nftables_version = dice.one_in(3).then_some([0, 7, 1]);
+        node.nftables_version = rng.one_in(3).then_some([0, 7, 1]);
     }
     node
 }
 
-fn any_network(dice: &mut TestRng) -> IpNetwork {
-    let address = IpNetwork::from(dice.address(PEERS));
+fn any_network(rng: &mut TestRng) -> IpNetwork {
+    let address = IpNetwork::from(rng.address(PEERS));
     IpNetwork::new(
         address.ip(),
-        address.prefix() - [0, 0, 3, 8, 16][dice.below(5)],
+        address.prefix() - [0, 0, 3, 8, 16][rng.below(5)],
     )
     .unwrap()
 }
@@ -78,14 +78,14 @@ proptest! {
 
     #[test]
     fn damaged_files_never_panic(seed: u64, damage: Vec<(usize, u8)>) {
-        let dice = &mut TestRng::new(seed);
-        let mut node = any_node(dice, true);
-        let mut guest_fw = FirewallGenerator::new(dice, true).guest_fw().into_bytes();
+        let rng = &mut TestRng::new(seed);
+        let mut node = any_node(rng, true);
+        let mut guest_fw = FirewallGenerator::new(rng, true).guest_fw().into_bytes();
         for file in node.cluster_fw.iter_mut().chain(&mut node.host_fw).chain([&mut guest_fw]) {
-            for &(place, byte) in damage.iter().take(dice.below(30)) {
-                let place = place % (file.len() + 1);
-                let text = if byte % 2 == 0 { vec![byte] } else { dice.pick("é|\u{a0}|[|]|/|-|:|#|+|(|,|\n| |99999").into() };
-                file.splice(place..(place + dice.below(3)).min(file.len()), text);
+            for &(offset, byte) in damage.iter().take(rng.below(30)) {
+                let offset = offset % (file.len() + 1);
+                let text = if byte % 2 == 0 { vec![byte] } else { rng.pick("é|\u{a0}|[|]|/|-|:|#|+|(|,|\n| |99999").into() };
+                file.splice(offset..(offset + rng.below(3)).min(file.len()), text);
             }
         }
         exercise(&node, &guest_fw);
@@ -93,9 +93,9 @@ proptest! {
 
     #[test]
     fn allowing_only_adds_and_is_idempotent(seed: u64) {
-        let dice = &mut TestRng::new(seed);
-        let node = any_node(dice, true);
-        let address = any_network(dice);
+        let rng = &mut TestRng::new(seed);
+        let node = any_node(rng, true);
+        let address = any_network(rng);
         let before = NodeFirewall::read(&node);
         let text = node.cluster_fw.clone().unwrap_or_default();
         if let Ok(Some(edited)) = add_management(&text, address, before.local_network()) {
@@ -110,8 +110,8 @@ proptest! {
 
     #[test]
     fn setting_enable_changes_nothing_else_and_is_idempotent(seed: u64, value in proptest::option::of(0..2u64)) {
-        let dice = &mut TestRng::new(seed);
-        let node = FirewallGenerator::new(dice, false).node();
+        let rng = &mut TestRng::new(seed);
+        let node = FirewallGenerator::new(rng, false).node();
         let text = node.cluster_fw.clone().unwrap_or_default();
         if let Ok(edited) = set_enable(&text, value) {
             let edited = edited.unwrap_or(text);
@@ -125,9 +125,9 @@ proptest! {
 
     #[test]
     fn a_network_agrees_with_each_of_its_addresses(seed: u64) {
-        let dice = &mut TestRng::new(seed);
-        let firewall = NodeFirewall::read(&any_node(dice, false));
-        let network = net(dice.pick("192.168.20.0/27|192.168.20.28/30|192.168.20.128/28|10.0.0.8/29"));
+        let rng = &mut TestRng::new(seed);
+        let firewall = NodeFirewall::read(&any_node(rng, false));
+        let network = net(rng.pick("192.168.20.0/27|192.168.20.28/30|192.168.20.128/28|10.0.0.8/29"));
         let each: Vec<ReachState> = network.iter().map(|address| ssh(&firewall, &address.to_string())).collect();
         let expected = if each.iter().all(|&state| state == each[0]) { each[0] } else { ReachState::Unknown };
         prop_assert_eq!(firewall.reach(&probe(&network.to_string(), 22)).state, expected);
@@ -135,10 +135,10 @@ proptest! {
 
     #[test]
     fn the_fix_ends_the_lockout(seed: u64) {
-        let dice = &mut TestRng::new(seed);
-        let mut node = any_node(dice, false);
-        let admin = Admin::from(any_network(dice));
-        let ports = [dice.pick("22|22|2222").parse().unwrap()];
+        let rng = &mut TestRng::new(seed);
+        let mut node = any_node(rng, false);
+        let admin = Admin::from(any_network(rng));
+        let ports = [rng.pick("22|22|2222").parse().unwrap()];
         let firewall = NodeFirewall::read(&node);
         let findings = judge(&firewall, &Admins::Configured(vec![admin.clone()]), &ports, true);
         let lockouts = [Id::Lockout, Id::LockoutPartial, Id::LockoutUnknown, Id::LockoutEveryone];
@@ -159,7 +159,7 @@ proptest! {
     }
 }
 
-/// At this size, a quadratic algorithm would take minutes.
+/// Checks files of the maximum size. At this size, a quadratic algorithm would take minutes.
 #[test]
 fn the_largest_files_are_judged_without_a_panic() {
     let many = |line: &dyn Fn(u32) -> String| (0..20_000).map(line).collect::<String>();

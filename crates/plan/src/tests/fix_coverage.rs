@@ -43,7 +43,7 @@ fn coverage(id: Id) -> Coverage {
         | Id::Seccomp
         | Id::Snapshot
         | Id::UnfilteredNic => Coverage::Applied,
-        // The finding only informs.
+        // The finding is informational.
         Id::Blocked
         | Id::CopyAddress
         | Id::FullCopy
@@ -81,7 +81,7 @@ fn coverage(id: Id) -> Coverage {
         | Id::Unresolved => Coverage::Manual,
         // The admin must choose what to give up.
         Id::FirewallSize | Id::GuestRules | Id::StorageFull => Coverage::Manual,
-        // The work is on other nodes.
+        // The fix must be applied on other nodes.
         Id::NoQuorum | Id::PeerMissing | Id::PeerUnknown | Id::PeerVersion => Coverage::Manual,
         // Only the admin knows where the package is.
         Id::LxcHook => Coverage::Manual,

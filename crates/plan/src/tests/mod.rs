@@ -1,4 +1,4 @@
-//! Tests that span several modules, and the fixtures that all tests share.
+//! Tests that span several modules.
 
 mod advice;
 pub mod agreement;

@@ -1,8 +1,8 @@
 //! Evaluates the first packet of a connection against a chain, for many source addresses at once.
 //!
-//! Some rules may or may not match. So a chain is walked twice: in the worst case only the uncertain
-//! DROP and REJECT rules match, and in the best case only the uncertain ACCEPT rules. A connection is
-//! open or blocked only if both walks agree.
+//! Some rules may or may not match, so a chain is walked twice: in the worst case only the
+//! uncertain DROP and REJECT rules match, and in the best case only the uncertain ACCEPT rules. A
+//! connection is open or blocked only if both walks agree.
 
 use std::collections::HashSet;
 use std::net::IpAddr;

@@ -308,7 +308,8 @@ impl LockoutCheck<'_> {
                     self.neither()
                 );
                 let finding = Finding::new(severity, Id::LockoutEveryone, message);
-                // No admin address is known, so test the local network, which Proxmox allows by default.
+                // No admin address is known, so test the local network, which Proxmox allows by
+                // default.
                 let neighbour = self.firewall.attached_network().map(Admin::from);
                 Some(
                     match neighbour

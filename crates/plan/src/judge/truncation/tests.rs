@@ -144,14 +144,15 @@ fn no_cut_makes_the_plan_looser() {
         };
         let good = &running.active_rules.as_ref().unwrap().plan;
         let mut gradually = whole.clone();
-        // The verdict depends only on the parsed policy, and most cuts within a line parse alike.
+        // The verdict depends only on the parsed policy, and most truncations within a line parse
+        // the same.
         let mut checked = Vec::new();
         for length in (0..text.len()).rev() {
             let bytes = &text.as_bytes()[..length];
             let cut = edited(&whole, bytes);
             gradually = edited(&gradually, bytes);
             let padded = edited(&whole, [bytes, &vec![0; text.len() - length]].concat());
-            // The administrator saves an unrelated change, and that write is cut.
+            // The administrator saves an unrelated change, and that write is truncated.
             let changed = edited(&whole, [b"lockout = 'warn'\n", bytes].concat());
             let after_command = command(&cut, "102", |editor, _| editor.set("keep", "3").unwrap());
             let truncated_text = String::from_utf8_lossy(bytes);

@@ -1,5 +1,5 @@
-//! The requests that the built-in secrets allow. None of them issues a token, deletes anything, or lists
-//! what others have stored in the account.
+//! The requests that the built-in secrets allow. None of them issues a token, deletes anything, or
+//! lists what others have stored in the account.
 
 use agentguard_proxy_protocol::{GitAccess, RequestRule};
 

@@ -1,7 +1,7 @@
 //! Checks that a `--path` stays within the limits of `--repo` and `--branches`.
 //!
-//! A forge's API can read any repository and write any branch. So a path must name one of the secret's
-//! repositories, and may write only to the parts of it that hold no code.
+//! A forge's API can read any repository and write any branch, so a path must name one of the
+//! secret's repositories, and may write only to the parts of it that hold no code.
 
 use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
@@ -93,7 +93,8 @@ pub fn is_within_limits(git: &GitAccess, rule: &RequestRule) -> bool {
         return true;
     }
     if let Some((repository, below)) = split_repository(&rule.path) {
-        // GitLab runs the quick actions in any description or comment, and those can create and merge branches.
+        // GitLab runs the quick actions in any description or comment, and those can create and
+        // merge branches.
         let may_write =
             !rule.path.starts_with(GITLAB_API) && cannot_change_branches(&rule.methods, &below);
         return is_covered(git, &repository) && (only_reads || may_write);

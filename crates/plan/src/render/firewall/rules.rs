@@ -9,7 +9,8 @@ use crate::model::mark::{Mark, TAG};
 use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 
-/// iptables accepts 15 ports in one rule, and a range counts as two.
+/// The maximum number of port ranges per rule. iptables accepts 15 ports in one rule, and a range
+/// counts as two.
 const RANGES_PER_RULE: usize = 7;
 
 fn rule(head: &str, matches: &str, comment: &str) -> String {

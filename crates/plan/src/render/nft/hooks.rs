@@ -7,7 +7,8 @@ use super::layout::Layout;
 use super::matches::{TO_BROADCAST, UNICAST};
 use super::names::{FILTERED_MARK, TABLE, hook_chains};
 
-/// Frames to 01:80:c2:00:00:0e skip every bridge hook, but still teach the bridge their source address.
+/// Drops link-local frames. Frames to 01:80:c2:00:00:0e skip every bridge hook, but the bridge
+/// still learns their source address.
 const DROP_LINK_LOCAL: &str = "@ll,0,40 0x180c20000 drop";
 
 fn base_chain(name: &str, hook: &str, veth: &str, rules: &[String]) -> String {
@@ -20,14 +21,17 @@ fn base_chain(name: &str, hook: &str, veth: &str, rules: &[String]) -> String {
     script
 }
 
-/// Returns the rules that undo the interlock's changes to an outgoing frame, and then filter the frame.
+/// Returns the rules that undo the interlock's changes to an outgoing frame, and then filter the
+/// frame.
 ///
-/// Both steps are in one base chain on purpose. A packet sees a single generation of the ruleset within a hook,
-/// but a flush can take effect between two hooks, and the packet would then be restored and not filtered.
+/// Both steps are in one base chain on purpose. A packet sees a single generation of the ruleset
+/// within a hook, but a flush can take effect between two hooks, and the packet would then be
+/// restored and not filtered.
 fn ingress_rules(chains: &NicChains) -> Vec<String> {
     let from_guest = &chains.from_guest;
     vec![
-        // nft 1.0.6 lists the equivalent raw expression with the wrong mask, which would break a saved ruleset.
+        // nft 1.0.6 lists the equivalent raw expression with the wrong mask, which would break a
+        // saved ruleset.
         format!("ether saddr set ether saddr & fe:ff:ff:ff:ff:ff meta mark set {FILTERED_MARK:#x}"),
         format!("{UNICAST} jump {from_guest}"),
         DROP_LINK_LOCAL.into(),

@@ -5,18 +5,20 @@
 pub enum Layout {
     /// The filter runs in the bridge hooks, which all containers share.
     ///
-    /// Before Linux 6.7, the netdev egress hook miscalculates the offset of the transport header. Most of those
-    /// kernels also lack tcx, which the interlock needs.
+    /// Before Linux 6.7, the netdev egress hook miscalculates the offset of the transport header.
+    /// Most of those kernels also lack tcx, which the interlock needs.
     Bridge,
     /// The filter runs in the netdev hooks of each veth.
     ///
-    /// The bridge hooks remain, and drop the frames that those hooks have not seen. A hot-plugged veth has no
-    /// chains yet, and a guest can make a frame skip the ingress hook by sending it through an `ifb` device.
+    /// The bridge hooks remain, and drop the frames that those hooks have not seen. A hot-plugged
+    /// veth has no chains yet, and a guest can make a frame skip the ingress hook by sending it
+    /// through an `ifb` device.
     Netdev,
 }
 
 impl Layout {
-    /// Returns the layout for a kernel release such as `6.8.12-9-pve`, or `None` if it has no version number.
+    /// Returns the layout for a kernel release such as `6.8.12-9-pve`, or `None` if it has no
+    /// version number.
     pub fn for_release(release: &str) -> Option<Self> {
         let mut numbers = release
             .split(|c: char| !c.is_ascii_digit())

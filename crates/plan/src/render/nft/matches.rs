@@ -8,8 +8,8 @@ use crate::model::net::{Net, Protocol};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 
-// The Ethernet header is matched by raw offsets. In the netdev family, nft precedes each `ether` match with a test
-// of the input interface, which never matches in the egress hook.
+// The Ethernet header is matched by raw offsets. In the netdev family, nft precedes each `ether`
+// match with a test of the input interface, which never matches in the egress hook.
 pub const TO_BROADCAST: &str = "@ll,0,48 0xffffffffffff";
 pub const IPV4: &str = "@ll,96,16 0x800";
 pub const ARP: &str = "@ll,96,16 0x806";

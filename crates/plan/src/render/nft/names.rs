@@ -1,11 +1,13 @@
-//! The names of the tables, chains and sets, and the constants that the rules share with the code that reads them.
+//! The names of the tables, chains and sets, and the constants that the rules share with the code
+//! that reads them.
 
 use serde::{Deserialize, Serialize};
 
 use agentguard_pve::id::Vmid;
 
 pub const TABLE: &str = "agentguard";
-/// After a flush, this table blocks all guarded traffic until [`TABLE`] has been reloaded.
+/// The table that, after a ruleset flush, blocks all guarded traffic until [`TABLE`] has been
+/// reloaded.
 pub const SHUTTER_TABLE: &str = "agentguard_shutter";
 pub const FAMILIES: [&str; 3] = ["bridge", "inet", "netdev"];
 pub const MAPS: [&str; 2] = ["from_ct", "to_ct"];
@@ -17,7 +19,8 @@ pub const UNBRIDGED: &str = "unbridged";
 /// The device group of a veth that has its netdev chains. The bridge hook accepts frames to such a
 /// veth.
 pub const FILTERED_GROUP: u32 = 0x6167;
-/// The packet mark that tells the interlock and the bridge hook that a netdev chain has seen a frame.
+/// The packet mark that tells the interlock and the bridge hook that a netdev chain has seen a
+/// frame.
 pub const FILTERED_MARK: i32 = 0x6167_0001;
 const EGRESS: &str = "_egress";
 /// The ethertype of the test frame that verifies the filter. It is IEEE's first local experimental
@@ -165,7 +168,7 @@ pub fn owner(name: &str) -> Option<Vmid> {
 
 /// Returns the names of the ingress and the egress base chain on the veth of a NIC.
 ///
-/// `hooks/start-host` also knows these names.
+/// `hooks/start-host` depends on these names.
 pub fn hook_chains(vmid: Vmid, nic: u8) -> [String; 2] {
     ["", EGRESS].map(|suffix| format!("{}{nic}{suffix}", prefix(vmid)))
 }

@@ -2,7 +2,7 @@
 //!
 //! An open connection is in `peers`, where it may idle for hours. When it closes it moves to
 //! `recent`, which lets its last packets pass. No new connection needs free space in `recent`, so
-//! closed connections cannot crowd one out.
+//! closed connections cannot prevent new ones.
 
 use super::builder::Builder;
 use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, SYN, TO};

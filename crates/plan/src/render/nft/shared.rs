@@ -7,10 +7,11 @@ use super::names::{
 use crate::model::plan::PRIVATE;
 use crate::model::text::join;
 
-/// The maps have an element for every veth name that a guarded container could have.
+/// The table definitions. The maps have an element for every veth name that a guarded container
+/// could have.
 ///
-/// The node's IP stack sees the name of a veth only when no bridge took the frame, for example while Proxmox
-/// moves a running NIC to another bridge. The `inet` table drops those packets.
+/// The node's IP stack sees the name of a veth only when no bridge handled the frame, for example
+/// while Proxmox moves a running NIC to another bridge. The `inet` table drops those packets.
 const TABLES: &str = r#"table bridge agentguard {
 	map from_ct { type ifname : verdict; }
 	map to_ct { type ifname : verdict; }
@@ -36,7 +37,8 @@ fn bridge_rules(layout: Layout) -> Vec<(&'static str, String)> {
     let mut rules = Vec::new();
     let mut unless_filtered = String::new();
     if layout == Layout::Netdev {
-        // The veth clears any mark that the guest sets. This one must not reach the node's routing or NAT rules.
+        // The veth clears any mark that the guest sets. agentguard's mark must not reach the node's
+        // routing or NAT rules.
         rules.push((
             "from_guest",
             format!("meta mark {FILTERED_MARK:#x} meta mark set 0 accept"),
@@ -68,7 +70,8 @@ pub fn shared(layout: Layout) -> String {
     for (chain, rule) in bridge_rules(layout) {
         script += &format!("add rule bridge {TABLE} {chain} {rule}\n");
     }
-    // Dropped packets are counted in sets, because listing named counters gets slow with many containers.
+    // Dropped packets are counted in sets, because listing named counters gets slow with many
+    // containers.
     for reason in Dropped::ALL {
         script += &format!(
             "add set {family} {TABLE} {} {{ type ifname; flags dynamic; counter; }}\n",

@@ -161,21 +161,24 @@ impl ValueCounts {
 }
 
 impl ConfigComparison {
-    fn file(&mut self, bytes: &[u8], config: &Config, truth: &OracleConfig) {
+    fn file(&mut self, bytes: &[u8], config: &Config, expected: &OracleConfig) {
         let lines = &bytes
             .split(|&byte| byte == b'\n')
             .map(String::from_utf8_lossy)
             .collect::<Vec<_>>();
-        self.section(lines, &config.current, &truth.current, truth);
-        self.section(lines, &config.pending, &truth.pending, truth);
+        self.section(lines, &config.current, &expected.current, expected);
+        self.section(lines, &config.pending, &expected.pending, expected);
         let names: Vec<_> = config.snapshots.keys().collect();
-        self.faults
-            .extend(differ("snapshots", names, truth.snapshots.keys().collect()));
-        for (ours, theirs) in config.snapshots.values().zip(truth.snapshots.values()) {
-            self.section(lines, ours, theirs, truth);
+        self.faults.extend(differ(
+            "snapshots",
+            names,
+            expected.snapshots.keys().collect(),
+        ));
+        for (ours, theirs) in config.snapshots.values().zip(expected.snapshots.values()) {
+            self.section(lines, ours, theirs, expected);
         }
-        self.dropped(lines, config, truth);
-        self.next_start(config, truth);
+        self.dropped(lines, config, expected);
+        self.next_start(config, expected);
     }
 
     fn section(
@@ -183,7 +186,7 @@ impl ConfigComparison {
         lines: &[Cow<str>],
         ours: &ConfigSection,
         theirs: &OracleSection,
-        truth: &OracleConfig,
+        expected: &OracleConfig,
     ) {
         self.sections += 1;
         self.keys += theirs.keys.len();
@@ -216,7 +219,7 @@ impl ConfigComparison {
         let kept = ours
             .raw
             .iter()
-            .filter(|entry| truth.kept_raw_keys.contains(&entry.key));
+            .filter(|entry| expected.kept_raw_keys.contains(&entry.key));
         let kept = kept
             .filter(|entry| raw_line(&lines[entry.line - 1]) == Some((&entry.key, &entry.value)));
         let mut raw: Vec<_> = kept.map(|entry| (&entry.key, &entry.value)).collect();
@@ -275,8 +278,8 @@ impl ConfigComparison {
 
     /// Compares the dropped lines. Proxmox also warns about lines in snapshots and about unknown
     /// raw keys.
-    fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &OracleConfig) {
-        let warned = truth
+    fn dropped(&mut self, lines: &[Cow<str>], config: &Config, expected: &OracleConfig) {
+        let warned = expected
             .dropped
             .iter()
             .map(|line| &*line.0)
@@ -303,21 +306,21 @@ impl ConfigComparison {
 
     /// Compares the configs after pending changes are applied. Proxmox reformats the NICs and
     /// mounts that it applies, and lists detached volumes as unused.
-    fn next_start(&mut self, config: &Config, truth: &OracleConfig) {
-        if !truth.not_applied.is_empty() {
+    fn next_start(&mut self, config: &Config, expected: &OracleConfig) {
+        if !expected.not_applied.is_empty() {
             return;
         }
         self.pending_applied += usize::from(config.pending != ConfigSection::default());
         let next = config.next_start();
         let counts = |key: &&String| !key.starts_with("unused") && *key != "description";
         let keys: Vec<_> = next.keys.keys().filter(counts).collect();
-        let true_keys: Vec<_> = truth.next.keys.keys().filter(counts).collect();
+        let true_keys: Vec<_> = expected.next.keys.keys().filter(counts).collect();
         self.faults
             .extend(differ("keys at the next start", keys, true_keys));
         for (key, entry) in next.keys.iter().filter(|(key, _)| counts(key)) {
-            let fault = match truth.next.parsed.get(key) {
+            let fault = match expected.next.parsed.get(key) {
                 Some(parsed) => Self::default().value(entry, Some(parsed)),
-                None => truth
+                None => expected
                     .next
                     .keys
                     .get(key)
@@ -330,7 +333,7 @@ impl ConfigComparison {
         let is_known = |(key, value): &&(String, Text)| {
             next.raw.iter().any(|e| e.key == *key && e.value == value.0)
         };
-        let missed = truth.next.raw.iter().filter(|line| !is_known(line));
+        let missed = expected.next.raw.iter().filter(|line| !is_known(line));
         self.faults
             .extend(missed.map(|(key, _)| format!("{key} is missing at the next start")));
     }
@@ -351,15 +354,15 @@ fn container_configs_mean_what_they_mean_to_proxmox() {
     });
     let answers = perl::ask(include_str!("container.pl"), &questions.collect::<Vec<_>>());
 
-    let mut tally = ConfigComparison::default();
+    let mut comparison = ConfigComparison::default();
     let mut disagreements = 0;
     for (seed, answer) in answers.into_iter().enumerate() {
-        tally.file(
+        comparison.file(
             &files[seed],
             &configs[seed],
             &serde_json::from_value(answer).unwrap(),
         );
-        if let Some(fault) = std::mem::take(&mut tally.faults).first() {
+        if let Some(fault) = std::mem::take(&mut comparison.faults).first() {
             disagreements += 1;
             if disagreements <= 20 {
                 println!("seed {seed}: {fault}\n    {}", files[seed].escape_ascii());
@@ -367,11 +370,11 @@ fn container_configs_mean_what_they_mean_to_proxmox() {
         }
     }
     println!(
-        "{} container configs, {disagreements} read differently: {tally:?}",
+        "{} container configs, {disagreements} read differently: {comparison:?}",
         files.len()
     );
     assert_eq!(disagreements, 0);
-    for score in [tally.nics, tally.mounts, tally.features] {
+    for score in [comparison.nics, comparison.mounts, comparison.features] {
         assert!(
             score.both_read > 0 && score.both_refuse > 0,
             "too few cases to show anything: {score:?}"

@@ -94,11 +94,11 @@ struct ConfigGenerator {
 }
 
 pub fn config(seed: u64) -> Vec<u8> {
-    let mut dice = TestRng::new(seed);
-    let care = [usize::MAX, 60, 25, 25, 8][dice.below(5)];
+    let mut rng = TestRng::new(seed);
+    let deviation_odds = [usize::MAX, 60, 25, 25, 8][rng.below(5)];
     ConfigGenerator {
-        dice,
-        deviation_odds: care,
+        dice: rng,
+        deviation_odds,
     }
     .file()
 }

@@ -75,15 +75,16 @@ pub struct FirewallGenerator<'a> {
 }
 
 impl<'a> FirewallGenerator<'a> {
-    pub fn new(dice: &'a mut TestRng, reckless: bool) -> Self {
-        let care = [6, 15, 60, 100_000][dice.below(4)];
+    pub fn new(rng: &'a mut TestRng, allow_fatal: bool) -> Self {
+        let deviation_odds = [6, 15, 60, 100_000][rng.below(4)];
         Self {
-            dice,
-            deviation_odds: care,
-            allow_fatal: reckless,
+            dice: rng,
+            deviation_odds,
+            allow_fatal,
         }
     }
 
+    /// Picks one of the `usual` spellings, or occasionally one of the `odd` ones.
     fn spell(&mut self, usual: &'static str, odd: &'static str) -> &'static str {
         let choices = if self.dice.one_in(self.deviation_odds) {
             odd
@@ -93,12 +94,13 @@ impl<'a> FirewallGenerator<'a> {
         self.dice.pick(choices)
     }
 
+    /// Occasionally picks a value that can make the ruleset fail to load, if `allow_fatal` is set.
     fn risk(&mut self, risky: &'static str) -> Option<&'static str> {
         (self.allow_fatal && self.dice.one_in(25)).then(|| self.dice.pick(risky))
     }
 
-    fn alias(&mut self, place: RuleLocation) -> &'static str {
-        self.risk("guest/office").unwrap_or_else(|| match place {
+    fn alias(&mut self, location: RuleLocation) -> &'static str {
+        self.risk("guest/office").unwrap_or_else(|| match location {
             RuleLocation::Group => {
                 self.spell("office|dc/office|dc/vpn", "Office|nonesuch|local_network")
             }
@@ -113,14 +115,14 @@ impl<'a> FirewallGenerator<'a> {
         })
     }
 
-    fn operand(&mut self, place: RuleLocation) -> &'static str {
+    fn operand(&mut self, location: RuleLocation) -> &'static str {
         let risky =
             "192.168.020.30|10.0.0.0/08|10.0.0.0/x|10.0.0.1-10.1|+sdn/vnet0-all|+guest/admins";
         self.risk(risky)
-            .unwrap_or_else(|| match (self.dice.below(10), place) {
+            .unwrap_or_else(|| match (self.dice.below(10), location) {
                 (0..=3, _) => self.spell(NETWORKS, ODD_NETWORKS),
                 (4, _) => self.dice.pick(RANGES),
-                (5 | 6, _) => self.alias(place),
+                (5 | 6, _) => self.alias(location),
                 (_, RuleLocation::Group) => {
                     self.spell("+admins|+dc/admins|+dc/management", "+Admins|+x|+nonesuch")
                 }
@@ -138,8 +140,8 @@ impl<'a> FirewallGenerator<'a> {
         line.extend([before, name, between, value]);
     }
 
-    fn interface(&mut self, line: &mut String, place: RuleLocation) {
-        let name = match place {
+    fn interface(&mut self, line: &mut String, location: RuleLocation) {
+        let name = match location {
             RuleLocation::Guest => self.spell("net0|net1", "eth0|net00|net7"),
             _ => self
                 .risk("enx0123456789abcdef")
@@ -179,10 +181,10 @@ impl<'a> FirewallGenerator<'a> {
         }
     }
 
-    fn rule(&mut self, place: RuleLocation) -> String {
+    fn rule(&mut self, location: RuleLocation) -> String {
         let mut line = String::from(if self.dice.one_in(12) { "|" } else { "" });
         line += self.spell("", "||| ");
-        if self.dice.one_in(if place == RuleLocation::Group {
+        if self.dice.one_in(if location == RuleLocation::Group {
             self.deviation_odds * 4
         } else {
             7
@@ -193,7 +195,7 @@ impl<'a> FirewallGenerator<'a> {
                 self.spell("staff|web", "Staff|nonesuch"),
             ]);
         } else {
-            let directions = if place == RuleLocation::Node {
+            let directions = if location == RuleLocation::Node {
                 "IN|IN|IN|IN|IN|OUT"
             } else {
                 "IN|IN|OUT"
@@ -226,7 +228,7 @@ impl<'a> FirewallGenerator<'a> {
                 (("-source", "-src"), self.deviation_odds * 4),
             ] {
                 if self.dice.one_in(odds) {
-                    let operand = self.operand(place);
+                    let operand = self.operand(location);
                     self.option(&mut line, names, operand);
                 }
             }
@@ -235,20 +237,20 @@ impl<'a> FirewallGenerator<'a> {
                 self.option(&mut line, ("-log", "--log"), level);
             }
         }
-        if self.dice.one_in(if place == RuleLocation::Group {
+        if self.dice.one_in(if location == RuleLocation::Group {
             self.deviation_odds * 2
         } else {
             6
         }) {
-            self.interface(&mut line, place);
+            self.interface(&mut line, location);
         }
         line + self.spell("|| # why", "#| #|# -p udp|  |\r| # voilà| extra")
     }
 
-    fn rules(&mut self, header: String, most: usize, place: RuleLocation) -> Vec<String> {
+    fn rules(&mut self, header: String, most: usize, location: RuleLocation) -> Vec<String> {
         let count = self.dice.below(most + 1);
         std::iter::once(header)
-            .chain((0..count).map(|_| self.rule(place)))
+            .chain((0..count).map(|_| self.rule(location)))
             .collect()
     }
 

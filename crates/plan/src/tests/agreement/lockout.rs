@@ -34,16 +34,16 @@ pub struct Case {
     guest: Vec<Prediction>,
 }
 
-fn service(dice: &mut TestRng, ports: &str) -> (ProbeProtocol, u16) {
+fn service(rng: &mut TestRng, ports: &str) -> (ProbeProtocol, u16) {
     let protocol = [ProbeProtocol::Udp, ProbeProtocol::Icmp]
-        .get(dice.below(8))
+        .get(rng.below(8))
         .copied()
         .unwrap_or(ProbeProtocol::Tcp);
-    (protocol, dice.pick(ports).parse().unwrap())
+    (protocol, rng.pick(ports).parse().unwrap())
 }
 
 fn packet(
-    dice: &mut TestRng,
+    rng: &mut TestRng,
     source: IpAddr,
     destination: IpAddr,
     (protocol, port): (ProbeProtocol, u16),
@@ -53,45 +53,45 @@ fn packet(
     } else {
         json!(protocol)
     };
-    let source_port = dice.pick("40000|40000|53|68|700");
+    let source_port = rng.pick("40000|40000|53|68|700");
     json!({"source": source, "destination": destination, "protocol": name, "port": port, "source_port": source_port})
 }
 
-fn node_prediction(dice: &mut TestRng, firewall: &NodeFirewall) -> Prediction {
-    let source = dice.address(PEERS);
-    let destination = dice.address(if source.is_ipv4() {
+fn node_prediction(rng: &mut TestRng, firewall: &NodeFirewall) -> Prediction {
+    let source = rng.address(PEERS);
+    let destination = rng.address(if source.is_ipv4() {
         "192.168.10.5|10.0.0.5"
     } else {
         "2001:db8:10::5"
     });
-    let interface = dice.pick("vmbr0|vmbr1");
-    let (protocol, port) = service(dice, "22|22|22|8006|8006|8006|2222|443|53");
-    let prefix = IpNetwork::from(source).prefix() - if dice.one_in(10) { 8 } else { 0 };
+    let interface = rng.pick("vmbr0|vmbr1");
+    let (protocol, port) = service(rng, "22|22|22|8006|8006|8006|2222|443|53");
+    let prefix = IpNetwork::from(source).prefix() - if rng.one_in(10) { 8 } else { 0 };
     let reach = firewall.reach(&Probe {
         source: IpNetwork::new(source, prefix).unwrap(),
-        destination: (!dice.one_in(10)).then_some(destination),
-        interface: (!dice.one_in(10)).then(|| interface.into()),
+        destination: (!rng.one_in(10)).then_some(destination),
+        interface: (!rng.one_in(10)).then(|| interface.into()),
         protocol,
         port,
     });
-    let mut packet = packet(dice, source, destination, (protocol, port));
+    let mut packet = packet(rng, source, destination, (protocol, port));
     packet["chain"] = json!("PVEFW-INPUT");
     packet["interface"] = json!(interface);
     Prediction { packet, reach }
 }
 
-fn guest_prediction(dice: &mut TestRng, firewall: &GuestFirewall) -> Prediction {
-    let peer = dice.address(PEERS);
-    let guest_ip = dice.address(if peer.is_ipv4() {
+fn guest_prediction(rng: &mut TestRng, firewall: &GuestFirewall) -> Prediction {
+    let peer = rng.address(PEERS);
+    let guest_ip = rng.address(if peer.is_ipv4() {
         "192.168.10.101"
     } else {
         "2001:db8:10::101"
     });
-    let nic = dice.below(2);
-    let (protocol, port) = service(dice, "22|22|8006|80|443|443|53|53|2222|67");
+    let nic = rng.below(2);
+    let (protocol, port) = service(rng, "22|22|8006|80|443|443|53|53|2222|67");
     let guest_side = format!("veth101i{nic}");
     let far_side = format!("fwln101i{nic}");
-    let (direction, source, destination, port_in, port_out) = if dice.one_in(2) {
+    let (direction, source, destination, port_in, port_out) = if rng.one_in(2) {
         (RuleDirection::In, peer, guest_ip, far_side, guest_side)
     } else {
         (RuleDirection::Out, guest_ip, peer, guest_side, far_side)
@@ -104,7 +104,7 @@ fn guest_prediction(dice: &mut TestRng, firewall: &GuestFirewall) -> Prediction 
         destination,
         port,
     );
-    let mut packet = packet(dice, source, destination, (protocol, port));
+    let mut packet = packet(rng, source, destination, (protocol, port));
     packet["chain"] = json!("PVEFW-FORWARD");
     packet["port_in"] = json!(port_in);
     packet["port_out"] = json!(port_out);
@@ -115,17 +115,17 @@ impl Case {
     /// Generates a case. `adapt` may change the node and the guest's file before they are parsed.
     pub fn new(
         seed: u64,
-        reckless: bool,
+        allow_fatal: bool,
         adapt: impl Fn(&mut TestRng, &mut Inputs, &mut String),
     ) -> Self {
-        let dice = &mut TestRng::new(seed);
-        let mut author = FirewallGenerator::new(dice, reckless);
-        let mut inputs = author.node();
-        let mut guest_fw = author.guest_fw();
+        let rng = &mut TestRng::new(seed);
+        let mut generator = FirewallGenerator::new(rng, allow_fatal);
+        let mut inputs = generator.node();
+        let mut guest_fw = generator.guest_fw();
         // Also test the files that agentguard's own edits produce.
-        if dice.one_in(5) {
+        if rng.one_in(5) {
             let before = inputs.cluster_fw.clone().unwrap_or_default();
-            let address = dice
+            let address = rng
                 .pick("192.168.20.30|192.168.0.0/16|10.8.0.0/24|2001:db8:20::/48")
                 .parse()
                 .unwrap();
@@ -136,7 +136,7 @@ impl Case {
             );
             inputs.cluster_fw = Some(edited.ok().flatten().unwrap_or(before));
         }
-        adapt(dice, &mut inputs, &mut guest_fw);
+        adapt(rng, &mut inputs, &mut guest_fw);
         let firewall = NodeFirewall::read(&inputs);
         let guest = GuestFirewall::read(guest_fw.as_bytes(), &firewall);
         Self {
@@ -149,10 +149,10 @@ impl Case {
                 .find(|line| line.stops_updates)
                 .cloned(),
             node: (0..PACKETS)
-                .map(|_| node_prediction(dice, &firewall))
+                .map(|_| node_prediction(rng, &firewall))
                 .collect(),
             guest: (0..PACKETS)
-                .map(|_| guest_prediction(dice, &guest))
+                .map(|_| guest_prediction(rng, &guest))
                 .collect(),
             inputs,
             guest_fw,
@@ -223,13 +223,13 @@ pub struct FirewallComparison {
 }
 
 impl FirewallComparison {
-    fn add(&mut self, case: &Case, truth: &Value) {
+    fn add(&mut self, case: &Case, expected: &Value) {
         let mut faults = Vec::new();
-        if truth["enabled"] != case.enabled {
-            faults.push(format!("enabled is {} to Proxmox", truth["enabled"]));
+        if expected["enabled"] != case.enabled {
+            faults.push(format!("enabled is {} to Proxmox", expected["enabled"]));
         }
-        let refusal = truth["refusal"].as_str();
-        let idle = truth["idle"] == true;
+        let refusal = expected["refusal"].as_str();
+        let idle = expected["idle"] == true;
         self.switched_off += usize::from(idle);
         self.refused += usize::from(refusal.is_some());
         if let Some(warning) = &case.warning
@@ -267,7 +267,7 @@ impl FirewallComparison {
                 ReachState::Blocked => score.blocked += 1,
                 ReachState::Unknown => score.unknown += 1,
             }
-            let verdict = &truth["verdicts"][index];
+            let verdict = &expected["verdicts"][index];
             if refusal.is_none()
                 && claim.reach.state != ReachState::Unknown
                 && *verdict != json!(claim.reach.state)
@@ -300,32 +300,32 @@ pub fn compare(
         oracle,
         &cases.iter().map(Case::question).collect::<Vec<_>>(),
     );
-    let mut tally = FirewallComparison::default();
-    for (case, truth) in cases.iter().zip(&answers) {
-        tally.add(case, truth);
+    let mut comparison = FirewallComparison::default();
+    for (case, expected) in cases.iter().zip(&answers) {
+        comparison.add(case, expected);
     }
-    let node = tally.node.unknown_percent();
-    let guest = tally.guest.unknown_percent();
-    println!("{count} cases: {tally:?}; unknown: node {node:.2}%, guest {guest:.2}%");
-    assert_eq!(tally.disagreements, 0);
-    tally
+    let node = comparison.node.unknown_percent();
+    let guest = comparison.guest.unknown_percent();
+    println!("{count} cases: {comparison:?}; unknown: node {node:.2}%, guest {guest:.2}%");
+    assert_eq!(comparison.disagreements, 0);
+    comparison
 }
 
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn open_and_blocked_are_what_proxmox_loads() {
-    let tally = compare(ORACLE, 0, 5000, |seed| Case::new(seed, false, |_, _, _| {}));
-    assert!(tally.node.unknown_percent() < 2.0 && tally.guest.unknown_percent() < 2.0);
+    let comparison = compare(ORACLE, 0, 5000, |seed| Case::new(seed, false, |_, _, _| {}));
+    assert!(comparison.node.unknown_percent() < 2.0 && comparison.guest.unknown_percent() < 2.0);
 }
 
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn every_ruleset_that_fails_to_load_is_warned_of() {
-    let tally = compare(ORACLE, 1_000_000, 1000, |seed| {
+    let comparison = compare(ORACLE, 1_000_000, 1000, |seed| {
         Case::new(seed, true, |_, _, _| {})
     });
     assert!(
-        tally.refused > 0,
+        comparison.refused > 0,
         "no case failed to load, so this test shows nothing"
     );
 }

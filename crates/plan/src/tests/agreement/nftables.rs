@@ -18,7 +18,7 @@ fn installed_version() -> [u32; 3] {
     serde_json::from_value(answer).unwrap()
 }
 
-fn choose_nftables(dice: &mut TestRng, inputs: &mut Inputs, guest_fw: &str, version: [u32; 3]) {
+fn choose_nftables(rng: &mut TestRng, inputs: &mut Inputs, guest_fw: &str, version: [u32; 3]) {
     inputs.nftables_installed = true;
     inputs.nftables_version = Some(version);
     inputs
@@ -28,7 +28,7 @@ fn choose_nftables(dice: &mut TestRng, inputs: &mut Inputs, guest_fw: &str, vers
     inputs.guest_fws = vec![(GUEST_FW.into(), guest_fw.into())];
     // proxmox-firewall compiles nothing while the firewall is disabled.
     if let Some(file) = &mut inputs.cluster_fw
-        && !dice.one_in(10)
+        && !rng.one_in(10)
     {
         *file = String::from_utf8_lossy(file)
             .replace("enable: 0", "enable: 1")
@@ -39,7 +39,7 @@ fn choose_nftables(dice: &mut TestRng, inputs: &mut Inputs, guest_fw: &str, vers
 
 /// Deletes lines that agentguard reports as fatal, in random order, until at most `kept` remain.
 /// Most random files have several, and each would mask the others.
-fn remove_fatal_lines(dice: &mut TestRng, inputs: &mut Inputs, kept: usize) {
+fn remove_fatal_lines(rng: &mut TestRng, inputs: &mut Inputs, kept: usize) {
     loop {
         let firewall = NodeFirewall::read(inputs);
         let fatal_lines: Vec<_> = firewall
@@ -50,7 +50,7 @@ fn remove_fatal_lines(dice: &mut TestRng, inputs: &mut Inputs, kept: usize) {
         if fatal_lines.len() <= kept {
             return;
         }
-        let fatal_line = fatal_lines[dice.below(fatal_lines.len())];
+        let fatal_line = fatal_lines[rng.below(fatal_lines.len())];
         let file = match fatal_line.file.as_str() {
             CLUSTER_FW => inputs.cluster_fw.as_mut().unwrap(),
             GUEST_FW => &mut inputs.guest_fws[0].1,
@@ -65,9 +65,9 @@ fn remove_fatal_lines(dice: &mut TestRng, inputs: &mut Inputs, kept: usize) {
 fn compare_with_warnings(kept: usize, first_seed: u64, count: u64) -> FirewallComparison {
     let version = installed_version();
     compare(ORACLE, first_seed, count, |seed| {
-        Case::new(seed, seed % 2 == 1, |dice, inputs, guest_fw| {
-            choose_nftables(dice, inputs, guest_fw, version);
-            remove_fatal_lines(dice, inputs, kept);
+        Case::new(seed, seed % 2 == 1, |rng, inputs, guest_fw| {
+            choose_nftables(rng, inputs, guest_fw, version);
+            remove_fatal_lines(rng, inputs, kept);
             *guest_fw = String::from_utf8(inputs.guest_fws[0].1.clone()).unwrap();
         })
     })
@@ -76,20 +76,20 @@ fn compare_with_warnings(kept: usize, first_seed: u64, count: u64) -> FirewallCo
 #[test]
 #[ignore = "needs proxmox-firewall"]
 fn open_and_blocked_are_what_proxmox_loads() {
-    let tally = compare_with_warnings(0, 0, 300);
-    assert!(tally.node.unknown_percent() < 5.0 && tally.guest.unknown_percent() < 2.0);
+    let comparison = compare_with_warnings(0, 0, 300);
+    assert!(comparison.node.unknown_percent() < 5.0 && comparison.guest.unknown_percent() < 2.0);
 }
 
 #[test]
 #[ignore = "needs proxmox-firewall"]
 fn a_line_that_we_warn_of_stops_all_updates() {
-    let tally = compare_with_warnings(1, 1_000_000, 300);
+    let comparison = compare_with_warnings(1, 1_000_000, 300);
     assert!(
-        tally.refused > 0,
+        comparison.refused > 0,
         "no case failed to load, so this test shows nothing"
     );
     assert!(
-        tally.warned_but_loaded * 10 <= tally.refused,
+        comparison.warned_but_loaded * 10 <= comparison.refused,
         "too many false warnings"
     );
 }

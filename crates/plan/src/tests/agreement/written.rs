@@ -186,7 +186,7 @@ impl Case {
         matches!(self.before, Before::Nothing | Before::WideOpen)
     }
 
-    fn check(&self, truth: &OracleResult) -> Result<(), String> {
+    fn check(&self, expected: &OracleResult) -> Result<(), String> {
         let managed_rules: Vec<_> = self
             .file
             .lines()
@@ -199,15 +199,15 @@ impl Case {
                     .iter()
                     .any(|(number, _)| warning.contains(&format!("(line {number})")))
         };
-        if let Some(problem) = truth
+        if let Some(problem) = expected
             .refusal
             .as_ref()
-            .or(truth.warnings.iter().find(concerns_us))
+            .or(expected.warnings.iter().find(concerns_us))
         {
             return Err(problem.clone());
         }
-        require(truth.guest.enabled == 1, "the guest's firewall is off")?;
-        let used = truth
+        require(expected.guest.enabled == 1, "the guest's firewall is off")?;
+        let used = expected
             .guest
             .comments
             .iter()
@@ -217,7 +217,7 @@ impl Case {
             .eq(managed_rules.iter().map(|(_, comment)| *comment));
         require(all_used, "Proxmox does not use all of our rules")?;
 
-        match &truth.guest.saved {
+        match &expected.guest.saved {
             Some(saved) => {
                 let same_mark = Mark::find(saved.as_bytes()) == Mark::find(self.file.as_bytes());
                 require(same_mark, "the mark does not survive the web UI")?;
@@ -227,7 +227,7 @@ impl Case {
                 "the web UI cannot save the file",
             )?,
         }
-        self.check_verdicts(&truth.verdicts)
+        self.check_verdicts(&expected.verdicts)
     }
 
     pub fn check_verdicts(&self, verdicts: &[String]) -> Result<(), String> {

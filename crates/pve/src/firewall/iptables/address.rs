@@ -112,7 +112,7 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
 }
 
 /// Parses a rule's comma-separated addresses, or a single range.
-pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, Problem> {
+pub(super) fn list(text: &str, compile_problem: &mut Option<Problem>) -> Result<Operand, Problem> {
     let elements = text
         .split(',')
         .map(element)
@@ -132,7 +132,7 @@ pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, 
         ));
     }
     if elements.iter().any(|&(_, plain)| !plain) {
-        latent.get_or_insert(Problem::fatal(
+        compile_problem.get_or_insert(Problem::fatal(
             format!("iptables refuses or misreads '{text}'"),
             "write whole addresses and prefix lengths, without leading zeros",
         ));

@@ -46,7 +46,8 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> FirewallFile {
     parser.state.file
 }
 
-/// A byte order mark or a carriage return is invisible in an editor, so report it instead of its effect.
+/// Detects a byte order mark or a carriage return. Both are invisible in an editor, so they are
+/// reported instead of the error that they cause.
 fn invisible_cause(text: &str) -> Option<Problem> {
     if text.starts_with('\u{feff}') {
         Some(Problem::skipped(

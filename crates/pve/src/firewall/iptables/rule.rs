@@ -40,6 +40,8 @@ impl<'a> RuleOptions<'a> {
         Ok(options)
     }
 
+    /// Parses the first option and returns the remaining text. `is_call` is true for a `GROUP`
+    /// line.
     fn take(&mut self, text: &'a str, is_call: bool) -> Option<&'a str> {
         let (name, rest) = text.split_once(' ')?;
         let slot = match name {
@@ -121,10 +123,16 @@ fn parse_rule(
     let options = RuleOptions::parse(rest.trim_start_matches(is_space), is_call)?;
     record_lookups(state, &options);
 
-    let mut latent = None;
+    let mut compile_problem = None;
     let body = if !is_call {
         let direction = RuleDirection::parse(first).ok_or_else(not_a_rule)?;
-        Body::Filter(filter(state, direction, second, &options, &mut latent)?)
+        Body::Filter(filter(
+            state,
+            direction,
+            second,
+            &options,
+            &mut compile_problem,
+        )?)
     } else if in_group {
         return Err(Problem::skipped(
             "a group cannot call a group",
@@ -148,7 +156,7 @@ fn parse_rule(
         enabled: !text.starts_with('|'),
         interface: interface.map(Into::into),
         body,
-        compile_problem: latent,
+        compile_problem,
     })
 }
 
@@ -182,7 +190,7 @@ fn check_interface(state: &ParseState<'_>, name: &str, in_group: bool) -> Result
     } else if !is_interface(name) {
         Err(Problem::skipped(
             format!("'{name}' is not an interface"),
-            "name one, without a wildcard",
+            "name one interface, without a wildcard",
         ))
     } else {
         Ok(())
@@ -194,7 +202,7 @@ fn filter(
     direction: RuleDirection,
     verb: &str,
     options: &RuleOptions<'_>,
-    latent: &mut Option<Problem>,
+    compile_problem: &mut Option<Problem>,
 ) -> Result<Filter, Problem> {
     let (macro_name, action) = action(verb)?;
     if direction == RuleDirection::Forward && state.context.kind == FirewallFileKind::Guest {
@@ -208,12 +216,14 @@ fn filter(
             "write DROP",
         ));
     }
-    let service = options.service.read(state.context.services, latent)?;
+    let service = options
+        .service
+        .read(state.context.services, compile_problem)?;
     let source = non_zero(options.source)
-        .map(|text| operand(state, text, latent))
+        .map(|text| operand(state, text, compile_problem))
         .transpose()?;
     let destination = non_zero(options.destination)
-        .map(|text| operand(state, text, latent))
+        .map(|text| operand(state, text, compile_problem))
         .transpose()?;
 
     let of_operands = source
@@ -226,9 +236,11 @@ fn filter(
         return Err(address::mixed_families());
     }
     let services = match macro_name {
-        Some(name) => options
-            .service
-            .with_macro(name, family, state.context.services, latent)?,
+        Some(name) => {
+            options
+                .service
+                .with_macro(name, family, state.context.services, compile_problem)?
+        }
         None => vec![(family, service)],
     };
     Ok(Filter {
@@ -245,7 +257,7 @@ fn filter(
 fn operand(
     state: &ParseState<'_>,
     text: &str,
-    latent: &mut Option<Problem>,
+    compile_problem: &mut Option<Problem>,
 ) -> Result<Operand, Problem> {
     let files = [&state.file, state.cluster()];
     if let Some(set) = text.strip_prefix('+').map(ScopedName::split) {
@@ -268,7 +280,7 @@ fn operand(
             Err(undefined("alias", text))
         }
     } else {
-        address::list(text, latent)
+        address::list(text, compile_problem)
     }
 }
 

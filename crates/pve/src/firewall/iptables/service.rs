@@ -35,10 +35,12 @@ impl ServiceOptions<'_> {
         }
     }
 
+    /// Parses the options. An error that arises only when the rule is compiled is stored in
+    /// `compile_problem`.
     pub fn read(
         &self,
         services: &Services,
-        latent: &mut Option<Problem>,
+        compile_problem: &mut Option<Problem>,
     ) -> Result<ServiceMatch, Problem> {
         let ports = non_zero(self.ports);
         let source_ports = non_zero(self.source_ports);
@@ -72,20 +74,20 @@ impl ServiceOptions<'_> {
             if source_ports.is_some() {
                 return Err(no_ports());
             }
-            service.excludes_ping = !self.matches_ping(family, services, latent)?;
+            service.excludes_ping = !self.matches_ping(family, services, compile_problem)?;
         } else if non_zero(self.icmp_type).is_some() {
             return Err(Problem::skipped(
                 "-icmp-type needs ICMP",
                 "write '-p icmp' or '-p icmpv6'",
             ));
         } else if let Some(transport) = names::transport(name) {
-            let mut read = |list| port_list(list, transport, services, latent);
+            let mut read = |list| port_list(list, transport, services, compile_problem);
             service.ports = ports.map(&mut read).transpose()?;
             service.source_ports = source_ports.map(&mut read).transpose()?;
         } else if ports.or(source_ports).is_some() {
             return Err(no_ports());
         } else if self.ports.is_some() {
-            latent.get_or_insert(no_ports());
+            compile_problem.get_or_insert(no_ports());
         }
         Ok(service)
     }
@@ -96,7 +98,7 @@ impl ServiceOptions<'_> {
         &self,
         family: IpFamily,
         services: &Services,
-        latent: &mut Option<Problem>,
+        compile_problem: &mut Option<Problem>,
     ) -> Result<bool, Problem> {
         let v6 = family == IpFamily::V6;
         let known = if v6 {
@@ -122,7 +124,7 @@ impl ServiceOptions<'_> {
             }
             let valid = known(text) || (is_digits(text) && text.parse::<u8>().is_ok());
             if !valid || self.protocol == Some("ipv6-icmp") {
-                latent.get_or_insert(bad(text));
+                compile_problem.get_or_insert(bad(text));
             }
         }
         Ok(self
@@ -139,7 +141,7 @@ impl ServiceOptions<'_> {
         name: &str,
         family: Option<IpFamily>,
         services: &Services,
-        latent: &mut Option<Problem>,
+        compile_problem: &mut Option<Problem>,
     ) -> Result<Vec<(Option<IpFamily>, ServiceMatch)>, Problem> {
         let parts = macros::find(name, Backend::Iptables).ok_or_else(|| {
             Problem::skipped(
@@ -183,7 +185,7 @@ impl ServiceOptions<'_> {
                     fix,
                 ));
             }
-            let mut service = part.read(services, latent)?;
+            let mut service = part.read(services, compile_problem)?;
             service.excludes_ping |= self
                 .icmp_type
                 .is_some_and(|text| !names::includes_ping(text, only == Some(IpFamily::V6)));
@@ -197,7 +199,7 @@ fn port_list(
     list: &str,
     transport: &str,
     services: &Services,
-    latent: &mut Option<Problem>,
+    compile_problem: &mut Option<Problem>,
 ) -> Result<PortRanges, Problem> {
     let too_many =
         format!("iptables accepts at most {MAX_PORTS} ports in a list, and a range counts as two");
@@ -206,7 +208,7 @@ fn port_list(
     let mut numbers = 0;
     let mut named = 0;
     let mut stop = |reason: &dyn Fn() -> String, fix: &str| {
-        latent.get_or_insert_with(|| Problem::fatal(reason(), fix));
+        compile_problem.get_or_insert_with(|| Problem::fatal(reason(), fix));
     };
     for item in list.split(',') {
         let bad = || {

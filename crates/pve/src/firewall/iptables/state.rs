@@ -6,8 +6,8 @@ use crate::firewall::file::{Cidr, FirewallFile, FirewallFileKind, Problem, Scope
 pub(super) struct ParseState<'a> {
     pub context: Context<'a>,
     pub file: FirewallFile,
-    /// Whether `[ALIASES]` is accepted, and likewise `[IPSET]` below. `host.fw` accepts neither
-    /// until a name lookup creates the corresponding table as a side effect.
+    /// Whether `[ALIASES]` is accepted. `accepts_sets` is the same for `[IPSET]`. `host.fw` accepts
+    /// neither until a name lookup creates the corresponding table as a side effect.
     pub accepts_aliases: bool,
     pub accepts_sets: bool,
 }

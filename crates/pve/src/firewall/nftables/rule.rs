@@ -46,7 +46,7 @@ pub(super) fn parse(
         return Err(not_a_rule());
     }
 
-    let mut latent = None;
+    let mut compile_problem = None;
     let (body, options) = if first == "GROUP" {
         let options = options(rest)?;
         if options.keys().any(|&key| key != "iface") {
@@ -71,8 +71,12 @@ pub(super) fn parse(
         let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
         let options = options(rest)?;
         let (source, destination) = operands(&options)?;
-        let (family, rule_service) =
-            service(&options, context.services, context.release, &mut latent)?;
+        let (family, rule_service) = service(
+            &options,
+            context.services,
+            context.release,
+            &mut compile_problem,
+        )?;
         let has_ports = options.contains_key("dport") || options.contains_key("sport");
         if has_ports
             && rule_service.ports.is_none()
@@ -86,11 +90,11 @@ pub(super) fn parse(
             );
         }
         let services = match macro_name {
-            Some(name) => with_macro(name, &rule_service, context.services, &mut latent),
+            Some(name) => with_macro(name, &rule_service, context.services, &mut compile_problem),
             None => vec![(family, rule_service)],
         };
         if direction == RuleDirection::Forward && options.contains_key("iface") {
-            latent = Some(Problem::skipped(
+            compile_problem = Some(Problem::skipped(
                 "a FORWARD rule cannot name an interface",
                 "remove -i",
             ));
@@ -119,7 +123,7 @@ pub(super) fn parse(
         enabled: !text.starts_with('|'),
         interface,
         body,
-        compile_problem: latent,
+        compile_problem,
     })
 }
 
@@ -203,7 +207,7 @@ fn service(
     options: &OptionMap<'_>,
     services: &Services,
     release: Release,
-    latent: &mut Option<Problem>,
+    compile_problem: &mut Option<Problem>,
 ) -> Result<(Option<IpFamily>, ServiceMatch), Problem> {
     if options.contains_key("dport") && options.contains_key("icmp-type") {
         return Err(Problem::fatal(
@@ -221,7 +225,7 @@ fn service(
         .ok()
         .or_else(|| names::protocol(upper.as_deref().unwrap_or(name)));
     if protocol.is_none() {
-        *latent = Some(Problem::fatal(
+        *compile_problem = Some(Problem::fatal(
             format!("'{name}' is not a protocol"),
             "write one such as '-p tcp'",
         ));
@@ -283,10 +287,10 @@ fn with_macro(
     name: &str,
     rule_service: &ServiceMatch,
     services: &Services,
-    latent: &mut Option<Problem>,
+    compile_problem: &mut Option<Problem>,
 ) -> Vec<(Option<IpFamily>, ServiceMatch)> {
     let Some(parts) = macros::find(name, Backend::Nftables) else {
-        *latent = Some(Problem::skipped(
+        *compile_problem = Some(Problem::skipped(
             format!("there is no macro '{name}'"),
             "check its case, as in SSH or Ping",
         ));
@@ -307,7 +311,9 @@ fn with_macro(
             .collect();
         // The macro table uses iptables' names for ICMP types, which only the current release
         // accepts.
-        let Ok((family, macro_service)) = service(&options, services, Release(None), latent) else {
+        let Ok((family, macro_service)) =
+            service(&options, services, Release(None), compile_problem)
+        else {
             continue;
         };
         if rule_service.protocol.is_some() && rule_service.protocol != macro_service.protocol {
@@ -315,7 +321,7 @@ fn with_macro(
             // tests an ICMP type.
             if is_icmp || matches!(rule_service.protocol, Some(ICMP | ICMPV6)) {
                 let fix = "use either the macro, or -p with ports";
-                *latent = Some(Problem::fatal(
+                *compile_problem = Some(Problem::fatal(
                     format!("the rule's protocol contradicts the macro {name}"),
                     fix,
                 ));
