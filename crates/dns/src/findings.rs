@@ -60,10 +60,10 @@ mod tests {
 
     #[test]
     fn the_fix_names_a_resolver_that_answers_and_prefers_the_containers() {
-        let [silent, node, own] =
+        let [silent, node, custom] =
             ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|text| text.parse().unwrap());
         let tested = ResolverProbes {
-            responsive: vec![node, own],
+            responsive: vec![node, custom],
             unresponsive: vec![silent],
         };
         let fix = |forwarders| {
@@ -74,13 +74,13 @@ mod tests {
             unreachable(&plan, &tested)
                 .and_then(|finding| Some(finding.fix?.commands().next()?.to_string()))
         };
-        assert_eq!(fix(vec![own]), None);
+        assert_eq!(fix(vec![custom]), None);
         assert_eq!(
             fix(vec![silent]).unwrap(),
             "agentguard set 101 --dns 10.0.0.2"
         );
         assert_eq!(
-            fix(vec![silent, own]).unwrap(),
+            fix(vec![silent, custom]).unwrap(),
             "agentguard set 101 --dns 10.0.0.3"
         );
     }

@@ -33,7 +33,7 @@ pub fn dns_query(input: &[u8]) -> bool {
         return false;
     };
     assert_eq!(name.as_str().parse(), Ok(name.clone()));
-    // The query that goes upstream asks for exactly the name that was judged.
+    // The upstream query asks for exactly the name that was checked against the policy.
     let forwarded = UpstreamQuery {
         id: 7,
         name,
@@ -66,7 +66,7 @@ pub fn dns_reply(input: &[u8]) -> bool {
             .iter()
             .all(|address| input.windows(4).any(|bytes| bytes == address.octets()))
     );
-    // The guest is told exactly the addresses that the filter admits.
+    // The reply to the guest contains exactly the addresses that the filter admits.
     let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
     let passed_on = lookup.parse_reply(&query.reply(&found.into_answer(), false).unwrap());
     assert!(

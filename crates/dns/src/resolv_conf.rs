@@ -33,8 +33,8 @@ pub fn nameservers() -> Vec<IpAddr> {
     values(&["nameserver"])
 }
 
-/// Returns the container's hostname and search domains. Unreadable values are omitted, which only
-/// causes extra log lines.
+/// Returns the container's hostname and search domains. Unreadable values are omitted, which at
+/// worst causes extra lines in the log of denied lookups.
 pub fn naming(vmid: Vmid) -> SearchConfig {
     let config = pmxcfs::container(vmid).ok();
     let setting = |key| config.as_ref()?.current.get(key);

@@ -12,8 +12,8 @@ use crate::message::{TYPE_A, UpstreamQuery, UpstreamReply, first_tcp_message, fr
 /// The timeout for one resolver. It is below the five seconds after which a guest's C library
 /// retries.
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
-/// Shorter than [`QUERY_TIMEOUT`], so that a lookup that timed out on one resolver already knows
-/// which others are unresponsive.
+/// The timeout for a health check. It is shorter than [`QUERY_TIMEOUT`], so that the checks of the
+/// other resolvers have finished by the time a lookup times out.
 const TEST_TIMEOUT: Duration = Duration::from_millis(3800);
 /// The interval at which a UDP query is resent, in case a datagram was lost.
 const RESEND_INTERVAL: Duration = Duration::from_millis(1200);

@@ -36,14 +36,15 @@ fn edit_firewall(
         |old| Ok(change(old)),
     )?;
     // `pct destroy` does not take that lock. If the container was just destroyed, remove the file
-    // again, or its mark would guard the next container with this VMID.
+    // again, or the next container with this VMID would be treated as guarded.
     if is_changed && pmxcfs::is_destroyed(vmid)? {
         files::remove(firewall_file(vmid))?;
     }
     Ok(())
 }
 
-/// Writes the approved rules and the mark to `VMID.fw`. Does nothing if the plan has no mark.
+/// Writes the approved rules to `VMID.fw`, along with the mark that identifies the container as
+/// guarded. Does nothing if the plan has no mark.
 pub fn write_firewall(permit: &Permit) -> Result<()> {
     let Some(mark) = permit.approved().mark() else {
         return Ok(());
@@ -99,13 +100,13 @@ pub fn enforce(permit: &Permit) -> Result<()> {
     let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD);
     // The proxy takes its configuration from the record. If the record could not be written, stop
     // the proxy so that it does not keep using the old one.
-    let followed = if loaded.is_ok() {
+    let proxy_updated = if loaded.is_ok() {
         proxy::apply_plan(plan, *init)
     } else {
         proxy::stop(plan.vmid)
     };
     let loaded = loaded?;
-    followed.context("cannot update the container's proxy")?;
+    proxy_updated.context("cannot update the container's proxy")?;
     if loaded == Loaded::NewPlan {
         journal::record(
             plan.vmid,

@@ -31,7 +31,8 @@ pub fn dhcp(input: &[u8]) -> bool {
             .subnet
             .is_none_or(|subnet| subnet.contains(reply.address) && subnet.prefix() >= 8)
     );
-    // No option can change the address, which follows the IP header, the UDP header and 16 bytes of BOOTP.
+    // No option can change the address, which follows the IP header, the UDP header and 16 bytes of
+    // BOOTP.
     assert_eq!(
         reply.address.octets(),
         input[usize::from(input[0] & 15) * 4 + 24..][..4]

@@ -52,7 +52,7 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
         journal::record(vmid, EventKind::Snapshot, &message);
         findings.push(Finding::note(Id::RoomMade, message));
     }
-    let obstacle = match shortage {
+    let skip_reason = match shortage {
         Ok(None) => None,
         Ok(Some(shortage)) => Some((shortage.reason(), shortage.fix(vmid))),
         Err(error) => Some((
@@ -60,7 +60,7 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
             "check the storage with `pvesm status`".into(),
         )),
     };
-    if let Some((reason, fix)) = obstacle {
+    if let Some((reason, fix)) = skip_reason {
         // Send mail, because a warning in the task log is easily missed, especially when the node
         // boots.
         let text =

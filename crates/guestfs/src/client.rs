@@ -66,7 +66,8 @@ pub fn commits(tree: &Tree, repositories: Vec<String>, since: i64) -> Result<Vec
     Worker::start(tree, WorkerJob::Commits(repositories, since))?.finish()
 }
 
-/// Returns the directories in which agents keep their transcripts, each with its name below the user's home.
+/// Returns the directories in which agents keep their transcripts, each with its name below the
+/// user's home.
 pub fn transcripts(tree: &Tree, user: Option<&str>) -> Result<Vec<(String, PathBuf)>> {
     Worker::start(tree, WorkerJob::Transcripts(user.map(String::from)))?.finish()
 }
@@ -99,7 +100,7 @@ pub fn patch(
     worker.finish()
 }
 
-/// Removes the keys of a command that was killed while it generated them.
+/// Removes the host keys that a killed command left behind while generating them.
 pub fn remove_host_keys(vmid: Vmid) {
     let _ = fs::remove_dir_all(Location::HostKeysDir(vmid).path());
 }

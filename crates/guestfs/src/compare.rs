@@ -25,19 +25,20 @@ pub struct Compare {
     pub all: bool,
     /// If set, only entries changed since this time are compared.
     pub since: Option<Timestamp>,
-    /// The paths that the user has copied in. No change below them counts as a cache or a temporary file.
+    /// The paths that the user has copied in. No change below them counts as a cache or a temporary
+    /// file.
     pub inputs: Vec<OsString>,
 }
 
 /// Returns the MCP servers in Claude Code's state file. The rest of that file is rewritten at every
 /// start.
-fn mcp_servers(side: Option<TreeEntry>) -> Result<Vec<Value>, ()> {
-    let Some(side) = side else {
+fn mcp_servers(entry: Option<TreeEntry>) -> Result<Vec<Value>, ()> {
+    let Some(entry) = entry else {
         return Ok(Vec::new());
     };
-    let bytes = side
+    let bytes = entry
         .parent
-        .file(side.name)
+        .file(entry.name)
         .and_then(|file| read_up_to(file, 16 << 20))
         .map_err(drop)?;
     let state: Value = serde_json::from_slice(&bytes).map_err(drop)?;

@@ -18,7 +18,8 @@ use crate::git_formats::{has_setting, is_safe_index, is_sha256, pointer_target};
 use crate::limits::TransferStats;
 use crate::saved::{MAX_GIT_BYTES, SavedEntry};
 
-/// The entries of a git directory that make git run a program, or look for its configuration elsewhere.
+/// The entries of a git directory that make git run a program, or look for its configuration
+/// elsewhere.
 const CONFIGURATION: [&str; 4] = ["config", "config.worktree", "hooks", "commondir"];
 /// Entries that describe an operation in progress, and can also name programs. An older version
 /// would be useless, so they are never restored.
@@ -46,7 +47,8 @@ fn is_index(name: &OsStr) -> bool {
     name == b"index" || name.starts_with(b"sharedindex.")
 }
 
-/// Returns whether the directory has a `HEAD` that git would accept, which is anything but a directory.
+/// Returns whether the directory has a `HEAD` that git would accept, which is anything but a
+/// directory.
 pub fn has_head(directory: &Dir) -> bool {
     exists(directory, "HEAD".as_ref()) && directory.dir("HEAD".as_ref()).is_err()
 }
@@ -63,7 +65,8 @@ pub fn uses_sha256(root: &Dir, path: &Path) -> bool {
         .is_some_and(|config| is_sha256(&config))
 }
 
-/// Builds a configuration that has only the guest's repository format. Returns None for git's default format.
+/// Builds a configuration that has only the guest's repository format. Returns `None` for git's
+/// default format.
 fn format_only(config: &[u8]) -> Option<SavedEntry> {
     let is_used =
         |(key, value): &&(&str, &str)| has_setting(config, &format!("extensions.{key}"), value);
@@ -259,7 +262,7 @@ impl GitDirectory {
                 .any(|control| exists(directory, control.as_ref())),
             "the directory already contains files that git could use to run commands; copy into a new directory"
         );
-        // Include the missing ones, so that originals that the guest deleted are restored.
+        // Include missing control files, so that originals that the guest deleted are restored.
         let missing = CONFIGURATION
             .iter()
             .filter(|name| !self.withheld.iter().any(|held| held == **name));

@@ -1,4 +1,5 @@
-//! Reads the few parts of git's configuration and index that decide whether a repository is safe to use.
+//! Reads the few parts of git's configuration and index that decide whether a repository is safe to
+//! use.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -57,7 +58,8 @@ pub fn pointer_target(content: &[u8]) -> Option<&Path> {
     Some(Path::new(OsStr::from_bytes(target)))
 }
 
-/// Decodes the variable-length integer of an index of version 4, and returns it with the remaining bytes.
+/// Decodes the variable-length integer of an index of version 4, and returns it with the remaining
+/// bytes.
 fn varint(bytes: &[u8]) -> Option<(usize, &[u8])> {
     let mut value = 0;
     for (index, byte) in bytes.iter().enumerate().take(4) {
@@ -70,7 +72,8 @@ fn varint(bytes: &[u8]) -> Option<(usize, &[u8])> {
     None
 }
 
-/// Reads one entry of an index into `path`, which holds the previous entry's path. Returns the remaining bytes.
+/// Reads one entry of an index into `path`, which holds the previous entry's path. Returns the
+/// remaining bytes.
 fn index_entry<'a>(
     entry: &'a [u8],
     version: u32,

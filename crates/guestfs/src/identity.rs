@@ -105,7 +105,7 @@ pub fn reset_identity(identity: &NewIdentity) -> Result<()> {
         }
     }
     pin_dhcp_identifier(&identity.interfaces)
-        .context("cannot set the identifier of its DHCP client")?;
+        .context("cannot set the identifier of the copy's DHCP client")?;
     let old_keys: Vec<_> = files_in("/etc/ssh")
         .filter(|(name, _)| name.starts_with("ssh_host_"))
         .collect();

@@ -11,8 +11,8 @@ pub const MAX_ENTRIES: u64 = 500_000;
 /// The maximum directory depth. Each level keeps one file descriptor open, or two in a comparison.
 pub const MAX_DEPTH: usize = 200;
 pub const MAX_PATH: usize = 4096;
-/// The maximum total size of the notes. A transfer fails rather than skip an entry without
-/// reporting it.
+/// The maximum total size of the notes about skipped or renamed entries. A transfer fails rather
+/// than skip an entry without reporting it.
 const MAX_NOTE_BYTES: usize = 6 << 20;
 
 /// The disk space that an entry may use besides its content: one block, and its share of ext4's
@@ -56,7 +56,7 @@ impl TransferStats {
         self.check_entry_limit(0)?;
         ensure!(
             self.bytes <= max_bytes,
-            "it is larger than {} MiB; copy a part of it, or raise --max-size",
+            "the data is larger than {} MiB; copy a part of it, or raise --max-size",
             max_bytes >> 20
         );
         ensure!(
@@ -64,7 +64,7 @@ impl TransferStats {
                 .is_none_or(
                     |free_space| self.bytes.saturating_add(self.entries * ENTRY_SIZE) <= free_space
                 ),
-            "it would leave less than 5% of the node's file system free; copy a part of it, or to another place"
+            "the copy would leave less than 5% of the node's file system free; copy less, or choose another destination"
         );
         Ok(())
     }
@@ -73,7 +73,7 @@ impl TransferStats {
     pub fn check_entry_limit(&self, more: usize) -> Result<()> {
         ensure!(
             self.entries + more as u64 <= MAX_ENTRIES,
-            "it has more than {MAX_ENTRIES} files; copy a part of it, or pack it into one archive first"
+            "the tree has more than {MAX_ENTRIES} files; copy a part of it, or pack it into one archive first"
         );
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::git;
 
 /// The maximum number of symlinks that Linux follows in one path.
 const MAX_HOPS: usize = 40;
-/// Bounds the total time spent resolving symlinks, measured in bytes of paths looked up.
+/// The limit on the work of resolving symlinks, measured in bytes of paths looked up.
 const MAX_WORK: u64 = 4 << 30;
 
 /// What to do with a symlink that is copied to the node.
@@ -71,8 +71,8 @@ impl<'a> LinkResolver<'a> {
         // through.
         let mut remaining: Vec<_> = target.components().rev().map(|part| (part, true)).collect();
         let mut is_portable = true;
-        // A later transfer can replace a symlink, and this one replaces git's control files. A `..`
-        // after either could then resolve anywhere.
+        // A later transfer can replace a symlink, and this transfer replaces git's control files. A
+        // `..` that follows either kind of entry could then resolve anywhere.
         let mut has_passed_replaceable = false;
         let mut hops = 0;
         while let Some((part, is_from_target)) = remaining.pop() {
@@ -80,7 +80,7 @@ impl<'a> LinkResolver<'a> {
                 .set(self.work.get() + current.as_os_str().len() as u64 + 16);
             ensure!(
                 self.work.get() <= MAX_WORK,
-                "its links take too long to resolve; copy a part of it"
+                "the tree's symlinks take too long to resolve; copy a part of it"
             );
             match part {
                 Component::RootDir | Component::Prefix(_) => {

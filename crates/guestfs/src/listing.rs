@@ -35,18 +35,18 @@ impl Lister<'_> {
         let Ok(Some(stat)) = parent.stat(name) else {
             return Ok(());
         };
-        let side = TreeEntry { parent, name, stat };
+        let entry = TreeEntry { parent, name, stat };
         let stamp = InodeStamp {
-            kind: side.kind(),
+            kind: entry.kind(),
             mode: stat.mode.raw(),
             inode: stat.inode,
-            changed_at: side.changed_at(),
+            changed_at: entry.changed_at(),
         };
         if self.since.is_none_or(|since| stamp.changed_at >= since) {
             self.count += 1;
             ensure!(
                 self.count <= MAX_ENTRIES,
-                "it has more than {MAX_ENTRIES} files"
+                "the tree has more than {MAX_ENTRIES} files"
             );
             (self.report)(display_path(path), stamp)?;
         }
@@ -57,7 +57,7 @@ impl Lister<'_> {
             path.iter().count() <= MAX_DEPTH && path.as_os_str().len() <= MAX_PATH;
         ensure!(
             is_within_limits,
-            "it is more than {MAX_DEPTH} directories deep"
+            "the tree is more than {MAX_DEPTH} directories deep"
         );
         // The guest's root cannot open lost+found.
         let Ok(directory) = parent.dir(name) else {

@@ -25,13 +25,13 @@ pub struct Originals {
     pub links: BTreeMap<PathBuf, OsString>,
     /// The entries that make git run a program or use another directory.
     pub git: BTreeMap<PathBuf, SavedEntry>,
-    /// The included files and hook directories in the tree that a repository's configuration names, even if they
-    /// do not exist. Those that exist are in `git` too.
+    /// The included files and hook directories in the tree that a repository's configuration names,
+    /// even if they do not exist. Those that exist are in `git` too.
     pub referenced: BTreeSet<PathBuf>,
     /// The modes that have bits outside 755.
     pub modes: BTreeMap<PathBuf, u32>,
-    /// The entries that come from the base and that the command has not touched, formatted by
-    /// [`display_path`].
+    /// The entries that a copy inherited from its base container and that the command has not
+    /// modified, formatted by [`display_path`].
     pub stale: BTreeSet<String>,
 }
 
@@ -42,7 +42,8 @@ struct OriginalsScanner<'a> {
     budget: u64,
 }
 
-/// Removes `.` and `..` from a path in the tree. Returns None if it is absolute or leaves the tree.
+/// Removes `.` and `..` from a path in the tree. Returns `None` if it is absolute or leaves the
+/// tree.
 fn normalize(path: &Path) -> Option<PathBuf> {
     let mut normal = PathBuf::new();
     for part in path.components() {
@@ -57,7 +58,8 @@ fn normalize(path: &Path) -> Option<PathBuf> {
 }
 
 impl OriginalsScanner<'_> {
-    /// Refuses a repository that needs files outside the tree, because git would not work in the guest.
+    /// Refuses a repository that needs files outside the tree, because git would not work in the
+    /// guest.
     fn require_inside(&self, directory: &Path, targets: &[&Path]) -> Result<()> {
         let Some(target) = targets
             .iter()
@@ -142,7 +144,8 @@ impl OriginalsScanner<'_> {
         Ok(())
     }
 
-    /// Protects what a control file refers to. A guest could otherwise make even `git status` run its code.
+    /// Protects what a control file refers to. A guest could otherwise make even `git status` run
+    /// its code.
     fn follow_references(&mut self, path: &Path, saved: &SavedEntry) -> Result<()> {
         let directory = path.parent().unwrap_or(path);
         let settings = match saved {
@@ -219,7 +222,8 @@ impl OriginalsScanner<'_> {
 }
 
 impl Originals {
-    /// Adds the tree at `node_root`, which will become `guest_root`. The caller has checked its size and depth.
+    /// Adds the tree at `node_root`, which will become `guest_root`. The caller has checked its
+    /// size and depth.
     pub fn add(&mut self, node_root: &Path, guest_root: &Path) -> Result<()> {
         let real = node_root.canonicalize()?;
         ensure!(

@@ -27,7 +27,8 @@ const MAX_SHORT_LINK: usize = 100;
 pub struct Pack {
     pub path: OsString,
     pub limits: TransferLimits,
-    /// The name of the top entry, if the stream is for another program. Such a stream has no setuid or setgid bits.
+    /// The name of the top entry, if the stream is for another program. Such a stream has no setuid
+    /// or setgid bits.
     pub export_as: Option<OsString>,
     /// If set, only the files that have changed since then are included.
     pub since: Option<Timestamp>,
@@ -138,7 +139,7 @@ impl<W: Write> Packer<'_, W> {
         }
         ensure!(
             paths.packed.iter().count() <= MAX_DEPTH,
-            "it is more than {MAX_DEPTH} directories deep"
+            "the tree is more than {MAX_DEPTH} directories deep"
         );
         let names = dir.names(MAX_ENTRIES as usize)?;
         self.stats.check_entry_limit(names.len())?;
@@ -162,7 +163,7 @@ impl<W: Write> Packer<'_, W> {
         };
         ensure!(
             paths.packed.as_os_str().len() < MAX_PATH,
-            "it has a path of more than {MAX_PATH} bytes"
+            "the tree has a path of more than {MAX_PATH} bytes"
         );
         match stat.file_type() {
             FileType::Directory => match parent.dir(name) {

@@ -47,21 +47,21 @@ struct Blob {
 }
 
 impl Blob {
-    /// Returns None for a directory or a special file, which git does not track.
-    fn read(side: Option<TreeEntry>) -> io::Result<Option<Self>> {
-        let Some(side) = side else { return Ok(None) };
-        Ok(match side.kind() {
+    /// Returns `None` for a directory or a special file, which git does not track.
+    fn read(entry: Option<TreeEntry>) -> io::Result<Option<Self>> {
+        let Some(entry) = entry else { return Ok(None) };
+        Ok(match entry.kind() {
             FileKind::File => Some(Self {
-                mode: if side.stat.mode.permissions() & 0o100 == 0 {
+                mode: if entry.stat.mode.permissions() & 0o100 == 0 {
                     0o100_644
                 } else {
                     0o100_755
                 },
-                content: read_up_to(side.parent.file(side.name)?, MAX_FILE)?,
+                content: read_up_to(entry.parent.file(entry.name)?, MAX_FILE)?,
             }),
             FileKind::Link => Some(Self {
                 mode: LINK_MODE,
-                content: side.parent.link_target(side.name)?.into_vec(),
+                content: entry.parent.link_target(entry.name)?.into_vec(),
             }),
             FileKind::Directory | FileKind::Special => None,
         })
@@ -127,7 +127,8 @@ fn write_binary(content: &[u8], output: &mut impl Write) -> io::Result<()> {
     writeln!(output)
 }
 
-/// Writes the change of one file. Git cannot apply a change of type, so the blobs have the same type.
+/// Writes the change of one file. Git cannot apply a change of type, so the blobs have the same
+/// type.
 fn write_change(
     root: &Dir,
     path: &Path,

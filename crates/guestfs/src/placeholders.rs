@@ -30,7 +30,7 @@ pub fn update_guest(vmid: Vmid, init: Init, trust: TrustConfig) {
         journal::record(
             vmid,
             EventKind::Policy,
-            &format!("its placeholders are not up to date: {error:#}"),
+            &format!("the container's secret placeholders are not up to date: {error:#}"),
         );
     }
 }

@@ -39,10 +39,10 @@ pub struct TreeSanitizer<'a> {
     path_bytes: usize,
 }
 
-fn open(container_dir: &Dir, stored: &Path) -> Result<Dir> {
+fn open(enclosing_dir: &Dir, stored: &Path) -> Result<Dir> {
     Ok(stored
         .iter()
-        .try_fold(container_dir.dir(".".as_ref())?, |parent, name| {
+        .try_fold(enclosing_dir.dir(".".as_ref())?, |parent, name| {
             parent.dir(name)
         })?)
 }
@@ -70,8 +70,9 @@ impl<'a> TreeSanitizer<'a> {
         !self.originals.stale.is_empty() && self.originals.stale.contains(&display_path(path))
     }
 
-    /// Returns whether to skip the entry because it comes unchanged from the base. Nothing is
-    /// skipped if the top of the tree is itself stale, because the user asked for it by name.
+    /// Returns whether to skip the entry because the copy inherited it unchanged from its base
+    /// container. Nothing is skipped if that also applies to the top of the tree, because the user
+    /// asked for it by name.
     pub fn skips(&self, path: &Path, stats: &mut TransferStats) -> Result<bool> {
         if !self.is_stale(path) || self.is_stale(self.root) {
             return Ok(false);
@@ -111,7 +112,7 @@ impl<'a> TreeSanitizer<'a> {
         self.path_bytes += bytes;
         ensure!(
             self.path_bytes <= MAX_PATH_BYTES,
-            "the paths of its directories and links exceed 64 MiB; copy a part of it"
+            "the paths of the tree's directories and links exceed 64 MiB; copy a part of it"
         );
         Ok(())
     }
@@ -158,7 +159,8 @@ impl<'a> TreeSanitizer<'a> {
         Ok(())
     }
 
-    /// Returns whether git would follow a link at this path, to write a file or to find its configuration.
+    /// Returns whether git would follow a link at this path, to write a file or to find its
+    /// configuration.
     fn is_followed_by_git(&self, path: &Path, stored: &Path) -> bool {
         let is_git_directory = |above: &Path| {
             above.file_name().is_some_and(git::is_dot_git)
@@ -169,7 +171,7 @@ impl<'a> TreeSanitizer<'a> {
             || next_referenced.is_some_and(|it| it.starts_with(path))
     }
 
-    fn create_links(&self, container_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
+    fn create_links(&self, enclosing_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
         let is_directory = |path: &Path| self.directories.contains_key(path);
         let resolver = LinkResolver::new(self.root, &self.link_targets, &is_directory);
         for (path, stored) in &self.links {
@@ -207,7 +209,7 @@ impl<'a> TreeSanitizer<'a> {
                 }
             };
             let create = || {
-                let parent = open(container_dir, stored.parent().unwrap_or(stored))?;
+                let parent = open(enclosing_dir, stored.parent().unwrap_or(stored))?;
                 parent.create_symlink(&self.temp_prefix, &target)?;
                 anyhow::Ok(
                     parent.rename(&self.temp_prefix, stored.file_name().unwrap_or_default())?,
@@ -218,20 +220,20 @@ impl<'a> TreeSanitizer<'a> {
         Ok(())
     }
 
-    /// Creates the symlinks and sanitizes the git directories. `container_dir` is the directory
+    /// Creates the symlinks and sanitizes the git directories. `enclosing_dir` is the directory
     /// that contains the tree.
-    pub fn finish(self, container_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
-        self.create_links(container_dir, stats)?;
+    pub fn finish(self, enclosing_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
+        self.create_links(enclosing_dir, stats)?;
         let is_directory = |path: &Path| self.directories.contains_key(path);
-        let leads_to_directory =
+        let resolves_to_directory =
             |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
         let context = GitContext {
             originals: &self.originals.git,
-            resolves_to_directory: &leads_to_directory,
+            resolves_to_directory: &resolves_to_directory,
         };
         // Subdirectories come first, because finishing a directory may rename them.
         for (stored, directory) in self.git.into_iter().rev() {
-            let finished = open(container_dir, &stored)
+            let finished = open(enclosing_dir, &stored)
                 .and_then(|opened| directory.finish(&opened, &context, stats));
             finished.with_context(|| {
                 format!("cannot write the git directory {}", display_path(&stored))

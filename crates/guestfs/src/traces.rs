@@ -20,7 +20,8 @@ pub fn transcripts(home: &Path) -> Vec<(String, PathBuf)> {
     all.filter(|(_, path)| path.is_dir()).collect()
 }
 
-/// Parses `OLD NEW NAME <EMAIL> TIME ZONE\tcommit: SUBJECT`, and returns the time, the new id and the subject.
+/// Parses `OLD NEW NAME <EMAIL> TIME ZONE\tcommit: SUBJECT`, and returns the time, the new id and
+/// the subject.
 fn parse_reflog_line(line: &str) -> Option<(i64, &str, &str)> {
     let (header, message) = line.split_once('\t')?;
     let (action, subject) = message.split_once(": ")?;
@@ -34,7 +35,8 @@ fn parse_reflog_line(line: &str) -> Option<(i64, &str, &str)> {
     ))
 }
 
-/// Returns the commits that a repository's reflog has recorded since `since`, in seconds since the epoch.
+/// Returns the commits that a repository's reflog has recorded since `since`, in seconds since the
+/// epoch.
 pub fn commits(root: &Dir, repository: &str, since: i64) -> Vec<Commit> {
     let mut reflog = Vec::new();
     let _ = root

@@ -74,8 +74,9 @@ pub struct View {
     helper: Option<VolumeHelper>,
 }
 
-/// Returns the snapshot's directory if the container's only volume is a btrfs subvolume. It is read-only already,
-/// and using it directly saves the half second in which the helper loads Proxmox's code.
+/// Returns the snapshot's directory if the container's only volume is a btrfs subvolume. It is
+/// read-only already, and using it directly saves the half second in which the helper loads
+/// Proxmox's code.
 fn subvolume_snapshot(section: &ConfigSection, name: &str) -> Option<PathBuf> {
     let [root] = section.mounts().collect::<Vec<_>>()[..] else {
         return None;
@@ -178,7 +179,8 @@ impl View {
         })
     }
 
-    /// Returns whether volumes are mounted for this view. A stopped container cannot start until they are released.
+    /// Returns whether volumes are mounted for this view. A stopped container cannot start until
+    /// they are released.
     pub fn holds_volumes(&self) -> bool {
         self.helper.is_some()
     }

@@ -201,7 +201,7 @@ fn open(side: Option<TreeEntry>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
     let names = dir.names(MAX_IN_DIRECTORY)?;
     if names.len() > MAX_IN_DIRECTORY {
         return Err(io::Error::other(format!(
-            "it has more than {MAX_IN_DIRECTORY} entries"
+            "the directory has more than {MAX_IN_DIRECTORY} entries"
         )));
     }
     Ok((Some(dir), names))
@@ -292,7 +292,7 @@ impl Walker<'_> {
         self.visited += 1;
         ensure!(
             self.visited <= MAX_ENTRIES,
-            "it has more than {MAX_ENTRIES} files; compare a part of it with --path"
+            "the tree has more than {MAX_ENTRIES} files; compare a part of it with --path"
         );
         let side = |parent| {
             io::Result::Ok(Dir::stat(parent, name)?.map(|stat| TreeEntry { parent, name, stat }))

@@ -67,7 +67,7 @@ impl Tree {
             .any(|range| range.host == 0);
         ensure!(
             section.flag("unprivileged") && !has_nodes_root,
-            "it is privileged, so its files could only be read as the node's root"
+            "the container is privileged, so its files could only be read as the node's root"
         );
         Ok(tree)
     }

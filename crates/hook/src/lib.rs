@@ -228,7 +228,7 @@ fn post_start(vmid: Vmid) -> bool {
 }
 
 fn post_stop(vmid: Vmid) -> bool {
-    // Run the chained script before the teardown: if the policy is broken, only the saved state
+    // Run the chained script before the teardown: if the policy is broken, only the saved record
     // names the script.
     let chained = chain(vmid, "post-stop");
     report_outcome(

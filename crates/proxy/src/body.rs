@@ -101,9 +101,13 @@ impl ProxyBody {
         }
     }
 
-    pub fn counted(self, line: Option<Arc<RequestLogEntry>>, direction: BodyDirection) -> Self {
+    pub fn counted(
+        self,
+        log_entry: Option<Arc<RequestLogEntry>>,
+        direction: BodyDirection,
+    ) -> Self {
         Self {
-            counted: line.map(|line| (line, direction)),
+            counted: log_entry.map(|log_entry| (log_entry, direction)),
             ..self
         }
     }
@@ -122,10 +126,10 @@ impl Body for ProxyBody {
             (true, Some(rest)) => ready!(Pin::new(rest).poll_frame(context)),
             (true, None) => None,
         };
-        if let Some((line, direction)) = &self.counted
+        if let Some((log_entry, direction)) = &self.counted
             && let Some(Ok(frame)) = &frame
         {
-            line.count(*direction, frame.data_ref().map_or(&[], |data| data));
+            log_entry.count(*direction, frame.data_ref().map_or(&[], |data| data));
         }
         Poll::Ready(frame)
     }
@@ -154,11 +158,11 @@ impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        let Self(reader, line, direction) = &mut *self;
+        let Self(reader, log_entry, direction) = &mut *self;
         let before = buffer.filled().len();
         ready!(Pin::new(reader).poll_read(context, buffer))?;
-        if let Some(line) = line {
-            line.count(*direction, &buffer.filled()[before..]);
+        if let Some(log_entry) = log_entry {
+            log_entry.count(*direction, &buffer.filled()[before..]);
         }
         Poll::Ready(Ok(()))
     }
@@ -168,9 +172,9 @@ impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
 /// WebSocket rarely closes cleanly.
 pub fn counted(
     socket: impl AsyncRead + AsyncWrite,
-    line: Option<Arc<RequestLogEntry>>,
+    log_entry: Option<Arc<RequestLogEntry>>,
     direction: BodyDirection,
 ) -> impl AsyncRead + AsyncWrite + Unpin {
     let (reader, writer) = tokio::io::split(socket);
-    tokio::io::join(Counted(reader, line, direction), writer)
+    tokio::io::join(Counted(reader, log_entry, direction), writer)
 }

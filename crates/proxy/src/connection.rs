@@ -38,8 +38,8 @@ use agentguard_proxy_protocol::{
 };
 use agentguard_sys::net;
 
-/// How long the guest may stay silent before the proxy connects to the server, in case the protocol
-/// has the server send first.
+/// How long to wait for the guest's first bytes before connecting to the server, because in some
+/// protocols the server sends first.
 const SERVER_FIRST_DELAY: Duration = Duration::from_secs(1);
 /// The timeout for the next request's headers, and for a ClientHello when names are not checked.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -119,15 +119,17 @@ where
     if let Ok(Upgrade {
         guest,
         server,
-        log_entry: line,
+        log_entry,
     }) = upgraded.try_recv()
     {
         let guest = TokioIo::new(timeout(HANDSHAKE_TIMEOUT, guest).await??);
         let server = TokioIo::new(timeout(HANDSHAKE_TIMEOUT, server).await??);
-        let mut guest = counted(guest, line.clone(), BodyDirection::Sent);
-        let mut server = counted(server, line.clone(), BodyDirection::Received);
+        let mut guest = counted(guest, log_entry.clone(), BodyDirection::Sent);
+        let mut server = counted(server, log_entry.clone(), BodyDirection::Received);
         match inspector {
-            Some(inspector) => websocket::relay(&inspector, guest, server, line.as_deref()).await?,
+            Some(inspector) => {
+                websocket::relay(&inspector, guest, server, log_entry.as_deref()).await?
+            }
             None => _ = tokio::io::copy_bidirectional(&mut guest, &mut server).await?,
         }
     }
@@ -309,9 +311,9 @@ async fn is_allowed_without_secret(
     ))
 }
 
-/// Connects on behalf of a silent guest, and returns once the server sends data or closes. Never
-/// returns if a connection without a name is not allowed or fails, so the caller keeps waiting for
-/// the guest.
+/// Connects on behalf of a guest that has not sent anything, and returns once the server sends data
+/// or closes. Never returns if a connection without a server name is not allowed or fails, so the
+/// caller keeps waiting for the guest.
 async fn await_server(
     supervisor: &SupervisorClient,
     target: &ProxyTarget,
@@ -432,8 +434,9 @@ async fn await_revocation(
     }
 }
 
-/// Returns whether the error calls for a FIN rather than a reset: the connection was idle for too long,
-/// or a peer sent a FIN without TLS's close_notify, which the guest then sees in the same way.
+/// Returns whether the error calls for a FIN rather than a reset: the connection was idle for too
+/// long, or a peer sent a FIN without TLS's close_notify, which the guest then sees in the same
+/// way.
 fn is_orderly(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
         cause.downcast_ref().is_some_and(hyper::Error::is_timeout)
@@ -458,7 +461,8 @@ pub async fn serve(
             sent: guest.bytes_read,
             received: guest.bytes_written,
         });
-        // hyper drops the socket before it returns the error that decides how to close the connection.
+        // hyper drops the socket before it returns the error that decides how to close the
+        // connection.
         let _ = keep_open.send(guest.duplicate());
     }));
     let target = ProxyTarget {

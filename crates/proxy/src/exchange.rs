@@ -53,7 +53,7 @@ pub async fn forward(
     mut request: Request<ProxyBody>,
     upstream: &Upstream,
     upgrades: &mpsc::Sender<Upgrade>,
-    line: Option<Arc<RequestLogEntry>>,
+    log_entry: Option<Arc<RequestLogEntry>>,
 ) -> Result<Response<ProxyBody>, ErrorResponse> {
     if rules::host(request.uri(), request.headers()) != upstream.target.name {
         return Err(ErrorResponse::new(
@@ -83,11 +83,11 @@ pub async fn forward(
         let _ = upgrades.try_send(Upgrade {
             guest,
             server,
-            log_entry: line.clone(),
+            log_entry: log_entry.clone(),
         });
     }
     Ok(response.map(|body| {
-        ProxyBody::new(Bytes::new(), Some(body)).counted(line, BodyDirection::Received)
+        ProxyBody::new(Bytes::new(), Some(body)).counted(log_entry, BodyDirection::Received)
     }))
 }
 
@@ -100,9 +100,9 @@ async fn check_push(
         return Err(ErrorResponse::forbidden("a push must not be compressed"));
     }
     let mut reader = PushReader::default();
-    let mut seen = Vec::new();
+    let mut received = Vec::new();
     let push = loop {
-        if let Some(push) = reader.read(&seen).map_err(ErrorResponse::forbidden)? {
+        if let Some(push) = reader.read(&received).map_err(ErrorResponse::forbidden)? {
             break push;
         }
         let frame = request
@@ -111,17 +111,18 @@ async fn check_push(
             .await
             .and_then(Result::ok)
             .ok_or(ErrorResponse::forbidden("the push is truncated"))?;
-        seen.extend(frame.data_ref().into_iter().flatten());
+        received.extend(frame.data_ref().into_iter().flatten());
     };
-    // Look at what follows the commands too, in case a server reads options that were never announced.
-    while seen.len() < reader.commands_length() + PACK_SIGNATURE.len()
+    // Look at what follows the commands too, in case a server reads options that were never
+    // announced.
+    while received.len() < reader.commands_length() + PACK_SIGNATURE.len()
         && let Some(frame) = request.body_mut().frame().await
     {
         let frame = frame.map_err(|_| ErrorResponse::forbidden("the push is truncated"))?;
-        seen.extend(frame.data_ref().into_iter().flatten());
+        received.extend(frame.data_ref().into_iter().flatten());
     }
-    let Err(reason) = push.check(branches, &seen[reader.commands_length()..]) else {
-        return Ok(seen);
+    let Err(reason) = push.check(branches, &received[reader.commands_length()..]) else {
+        return Ok(received);
     };
     // Drain the body, because git reads no reply until it has sent its pack.
     while let Some(Ok(_)) = request.body_mut().frame().await {}
@@ -162,10 +163,10 @@ async fn add_secret(
         .ok()
         .zip(HeaderValue::try_from(&permit.grant.value).ok());
     let (name, mut value) = header.ok_or(ErrorResponse::forbidden(
-        "its secret does not fit into a header",
+        "the secret is not a valid HTTP header",
     ))?;
-    // Otherwise HPACK compression would let the guest test guesses by observing the size of its
-    // requests.
+    // Exclude the secret from HPACK compression, which would let the guest test guesses by
+    // observing the size of its requests.
     value.set_sensitive(true);
     let is_websocket = opens_websocket(&request);
     let headers = request.headers_mut();
@@ -194,7 +195,7 @@ pub async fn forward_with_secret(
         path: truncate_for_log(request.uri().path()),
         ..agentguard_proxy_protocol::LoggedRequest::default()
     };
-    let line = RequestLogEntry::new(supervisor.clone(), entry);
+    let log_entry = RequestLogEntry::new(supervisor.clone(), entry);
     let forwarded = async {
         let mut request = add_secret(request, supervisor, upstream, inspector).await?;
         let is_websocket = opens_websocket(&request);
@@ -209,16 +210,17 @@ pub async fn forward_with_secret(
             // messages and the token counts.
             request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
             request.headers_mut().remove(ACCEPT_ENCODING);
-            line.count_tokens(UsageScanner::new(is_websocket));
+            log_entry.count_tokens(UsageScanner::new(is_websocket));
         }
-        line.edit(|entry| entry.used_secret = true);
-        let request = request.map(|body| body.counted(Some(line.clone()), BodyDirection::Sent));
-        forward(request, upstream, upgrades, Some(line.clone())).await
+        log_entry.edit(|entry| entry.used_secret = true);
+        let request =
+            request.map(|body| body.counted(Some(log_entry.clone()), BodyDirection::Sent));
+        forward(request, upstream, upgrades, Some(log_entry.clone())).await
     };
     let response = forwarded.await.unwrap_or_else(|refusal| {
-        line.refuse(&refusal.reason);
+        log_entry.refuse(&refusal.reason);
         refusal.response()
     });
-    line.edit(|entry| entry.status = response.status().as_u16());
+    log_entry.edit(|entry| entry.status = response.status().as_u16());
     response
 }

@@ -1,5 +1,5 @@
-//! The fuzz targets for the proxy. Each panics if an invariant is broken, and returns whether the input
-//! got past the parser.
+//! The fuzz targets for the proxy. Each panics if an invariant is broken, and returns whether the
+//! input got past the parser.
 #![allow(
     clippy::unwrap_used,
     reason = "a panic is how a fuzz target reports a fault"
@@ -29,7 +29,8 @@ fn complete<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
-/// Reads the input as `METHOD TARGET`. What gets a secret must be within its limits after decoding.
+/// Reads the input as `METHOD TARGET`. A request that receives a secret must still match the
+/// secret's rules after percent-decoding.
 pub fn request_path(input: &[u8]) -> bool {
     let Some((method, uri)) = str::from_utf8(input)
         .ok()
@@ -71,7 +72,8 @@ pub fn request_path(input: &[u8]) -> bool {
     true
 }
 
-/// Collects the URLs from a fully parsed document. This is the reference implementation for the scanner.
+/// Collects the URLs from a fully parsed document. This is the reference implementation for the
+/// scanner.
 fn collect_urls<'a>(provider: Provider, field: &str, value: &'a Value, urls: &mut Vec<&'a str>) {
     match value {
         Value::String(url) if fields::is_url_field(field) => urls.push(url),
@@ -91,8 +93,8 @@ fn collect_urls<'a>(provider: Provider, field: &str, value: &'a Value, urls: &mu
     }
 }
 
-/// Reads the input as a JSON body. If it passes, every host that serde_json and the WHATWG URL parser
-/// find in it must have been reported.
+/// Reads the input as a JSON body. If it passes, every host that serde_json and the WHATWG URL
+/// parser find in it must have been reported.
 pub fn relay_json(input: &[u8]) -> bool {
     let mut has_passed = false;
     for provider in [Provider::Anthropic, Provider::OpenAi, Provider::Gemini] {
@@ -100,7 +102,8 @@ pub fn relay_json(input: &[u8]) -> bool {
             continue;
         };
         let hosts = hosts.into_entries();
-        // Unlike the scanner, serde_json rejects unpaired surrogates, huge numbers and deep nesting.
+        // Unlike the scanner, serde_json rejects unpaired surrogates, huge numbers and deep
+        // nesting.
         let Ok(document) = serde_json::from_slice(input) else {
             continue;
         };
@@ -151,8 +154,8 @@ pub fn relay_body(input: &[u8]) -> bool {
     true
 }
 
-/// Decodes a client's frames without the proxy's code. Returns the payload of the data frames, and the
-/// total size of the control frames.
+/// Decodes a client's frames without the proxy's code. Returns the payload of the data frames, and
+/// the total size of the control frames.
 fn decode_frames(mut bytes: &[u8]) -> (Vec<u8>, usize) {
     let mut data = Vec::new();
     let mut control_size = 0;
@@ -179,8 +182,8 @@ fn decode_frames(mut bytes: &[u8]) -> (Vec<u8>, usize) {
     (data, control_size)
 }
 
-/// Reads the input as a client's WebSocket frames. The proxy must inspect what the server would decode,
-/// and forward only control frames unchecked.
+/// Reads the input as a client's WebSocket frames. The proxy must inspect what the server would
+/// decode, and forward only control frames unchecked.
 pub fn websocket_frames(input: &[u8]) -> bool {
     let mut guest = BufReader::with_capacity(7, input);
     let mut consumed = 0;
@@ -207,7 +210,8 @@ pub fn websocket_frames(input: &[u8]) -> bool {
     }
 }
 
-/// Reads the input as a push. If it passes, a plain pkt-line reader must find only allowed refs in it.
+/// Reads the input as a push. If it passes, a plain pkt-line reader must find only allowed refs in
+/// it.
 pub fn git_commands(input: &[u8]) -> bool {
     let mut reader = PushReader::default();
     let whole = reader.read(input);
@@ -246,8 +250,8 @@ pub fn git_commands(input: &[u8]) -> bool {
     true
 }
 
-/// Reads the input as the start of a TLS connection. No byte may be lost, and the name must not depend
-/// on how the input is split into packets.
+/// Reads the input as the start of a TLS connection. No byte may be lost, and the name must not
+/// depend on how the input is split into packets.
 pub fn client_hello(input: &[u8]) -> bool {
     let read = |split: usize| {
         let (first, second) = input.split_at(split.min(input.len()));
@@ -257,7 +261,8 @@ pub fn client_hello(input: &[u8]) -> bool {
     };
     let splits = [0, 1, 5, input.len() / 2];
     let names: Vec<_> = splits.into_iter().map(read).collect();
-    // Garbage after the hello is an error only if it arrives with it, which leaves the connection unnamed.
+    // Invalid data after the ClientHello is an error only if both arrive in the same read. The
+    // connection then has no server name.
     let Some(name) = names.iter().flatten().next() else {
         return false;
     };

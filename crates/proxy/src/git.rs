@@ -29,10 +29,11 @@ fn covers(pattern: &str, repository: &str) -> bool {
     matches_exactly(pattern, repository) || (pattern == "*" && matches_exactly("*/*", repository))
 }
 
-/// Checks a request against a secret's git access. Returns `None` if the path is not a git path.
+/// Checks a request against the repositories and branches that a secret may access. Returns `None`
+/// if the path is not a git path.
 ///
 /// For an allowed push that is restricted to certain branches, the result holds those branches. An
-/// error is worded to follow "the secret NAME".
+/// error is the rest of a sentence that the caller begins with "the secret NAME".
 pub fn judge<'a>(
     access: &'a GitAccess,
     host: &str,
@@ -179,7 +180,8 @@ fn packet(content: &[u8]) -> Vec<u8> {
 }
 
 impl Push {
-    /// Checks the push against a limit on branches. `following` is the start of what comes after the commands.
+    /// Checks that the push changes only the allowed `branches`. `following` holds the first bytes
+    /// after the commands.
     pub fn check(&self, branches: &[String], following: &[u8]) -> Result<(), String> {
         let is_allowed = |name: &String| {
             let branch = name
@@ -188,9 +190,13 @@ impl Push {
             branch.is_some_and(|branch| branches.iter().any(|pattern| matches(pattern, branch)))
         };
         if !self.refs.iter().all(is_allowed) {
-            return Err(format!("it may push only to {}", branches.join(", ")));
+            return Err(format!(
+                "the secret may push only to {}",
+                branches.join(", ")
+            ));
         }
-        // Push options can merge into another branch (GitLab) or make the repository public (Gitea).
+        // Push options can merge into another branch (GitLab) or make the repository public
+        // (Gitea).
         if self.has_options || !(following.is_empty() || following.starts_with(PACK_SIGNATURE)) {
             return Err(
                 "push options are not allowed with --branches; push without -o and push.pushOption"

@@ -18,30 +18,30 @@ pub struct ClientHelloInfo {
     pub protocols: Vec<Vec<u8>>,
 }
 
-/// Returns the ClientHello and all the bytes that were read. The name is None if the input is not a
-/// ClientHello. A partial one is waited for, so the caller must set a timeout.
+/// Returns the ClientHello and all the bytes that were read. The name is `None` if the input is not
+/// a ClientHello. This waits for an incomplete ClientHello, so the caller must set a timeout.
 pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(ClientHelloInfo, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
-    let mut seen = Vec::new();
-    while seen.len() < MAX_LENGTH
-        && seen
+    let mut received = Vec::new();
+    while received.len() < MAX_LENGTH
+        && received
             .iter()
             .zip(HANDSHAKE_RECORD)
             .all(|(byte, expected)| *byte == expected)
     {
-        let start = seen.len();
-        seen.reserve(2048);
-        if guest.read_buf(&mut seen).await? == 0 {
+        let start = received.len();
+        received.reserve(2048);
+        if guest.read_buf(&mut received).await? == 0 {
             break;
         }
-        if let Some(hello) = feed(&mut acceptor, &seen[start..]) {
-            return Ok((hello, seen));
+        if let Some(hello) = feed(&mut acceptor, &received[start..]) {
+            return Ok((hello, received));
         }
     }
-    Ok((ClientHelloInfo::default(), seen))
+    Ok((ClientHelloInfo::default(), received))
 }
 
-/// Returns None while more input is needed.
+/// Returns `None` while more input is needed.
 fn feed(acceptor: &mut Acceptor, mut input: &[u8]) -> Option<ClientHelloInfo> {
     while !input.is_empty() {
         let accepted = acceptor
@@ -89,8 +89,8 @@ mod tests {
         #[test]
         fn a_hello_may_come_in_any_pieces(size in 1..400_usize) {
             let bytes = probe_hello("API.Example.org").unwrap();
-            let (hello, seen) = read_in_pieces(&bytes, size);
-            prop_assert_eq!((hello.name.as_deref(), seen), (Some("api.example.org"), bytes));
+            let (hello, received) = read_in_pieces(&bytes, size);
+            prop_assert_eq!((hello.name.as_deref(), received), (Some("api.example.org"), bytes));
         }
 
         #[test]

@@ -87,7 +87,8 @@ fn fold_case(host: &str, path: &str) -> String {
     segments.join("/")
 }
 
-/// Some servers decode `%2F` before they route a request and some do not, so both readings must match.
+/// Returns whether the path matches the pattern. Some servers decode `%2F` before they route a
+/// request and some do not, so both interpretations must match.
 fn path_matches(host: &str, pattern: &str, path: &str) -> bool {
     let decode = |text| fold_case(host, &percent_decode_str(text).decode_utf8_lossy());
     matches(&fold_case(host, pattern), &fold_case(host, path))
@@ -138,11 +139,11 @@ pub fn match_secret<'a>(
             })
     };
     if has_parameter(&OVERRIDE_PARAMETERS) {
-        return Err("its query overrides the method or the headers".into());
+        return Err("the request's query overrides the method or the headers".into());
     }
     if has_parameter(&CREDENTIAL_PARAMETERS) {
         return Err(
-            "its query carries a key or a token; send none, since the proxy adds the header".into(),
+            "the request's query carries a key or a token; send none, since the proxy adds the header".into(),
         );
     }
     // TRACE would echo the secret header back to the guest.

@@ -1,8 +1,8 @@
 //! TCP sockets that end with a reset unless they are shut down cleanly.
 //!
-//! A peer must never mistake a broken connection for a complete one. Each socket therefore has a zero
-//! `SO_LINGER` until its shutdown, so the kernel sends a reset on every other path: an error, a revocation,
-//! or the death of this process.
+//! A peer must never mistake a broken connection for a complete one. Each socket therefore has a
+//! zero `SO_LINGER` until its shutdown, so the kernel sends a reset on every other path: an error,
+//! a revocation, or the death of this process.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -23,7 +23,8 @@ type OnDrop = Box<dyn FnOnce(&ResettingSocket) + Send + Sync>;
 
 pub struct ResettingSocket {
     stream: TcpStream,
-    /// The kernel reports a reset only once, and an end of file after that.
+    /// Records a failure, because the kernel reports a reset only once, and an end of file after
+    /// that.
     has_failed: bool,
     /// Bytes that were already read, and that the next read returns again.
     pub unread: Bytes,

@@ -35,7 +35,8 @@ enum Sender {
 #[derive(Default)]
 struct UpstreamState {
     sender: Option<Sender>,
-    /// Dropping it resets an HTTP/1 connection, or the open streams of an HTTP/2 connection.
+    /// Dropping this value resets an HTTP/1 connection, or the open streams of an HTTP/2
+    /// connection.
     driver: JoinSet<hyper::Result<()>>,
 }
 

@@ -1,6 +1,7 @@
 //! Reads the token counts from a model API's response as it streams past.
 //!
-//! A quote inside a JSON string is escaped, so the text of a message cannot imitate the `"usage"` key.
+//! A quote inside a JSON string is escaped, so the text of a message cannot imitate the `"usage"`
+//! key.
 
 use memchr::memmem;
 use serde::Deserialize;

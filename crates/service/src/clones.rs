@@ -19,9 +19,11 @@ use crate::rate_limited_log::RateLimitedLog;
 
 const POLL: Duration = Duration::from_secs(2);
 
-/// Returns whether the container needs a new id. It does not while Proxmox is still creating or
-/// moving it. Nor does it if the mark already names this VMID, because the foreign id is then the
-/// only evidence that the container is a copy.
+/// Returns whether the container needs a new id.
+///
+/// Returns false while Proxmox is still creating or moving the container. Also returns false if the
+/// mark already names this VMID, because the foreign id is then the only evidence that the
+/// container is a copy.
 fn needs_id(container: &Container) -> bool {
     let id = container
         .readable_mark()

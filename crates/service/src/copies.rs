@@ -94,7 +94,7 @@ pub fn run() -> Result<Infallible> {
         if pmxcfs::has_quorum() {
             cluster_lock::clear_all_abandoned();
         }
-        // This runs without quorum too, because the copy of a dead run must still be frozen.
+        // This also runs without quorum, because the copy of an abandoned run must still be frozen.
         let mut work = reap::unfinished();
         work.extend(policy.outdated());
         if let Some(attempt) = last.next(work, Instant::now())

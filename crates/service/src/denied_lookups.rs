@@ -27,7 +27,7 @@ pub struct DeniedLookups(BTreeMap<Vmid, PendingLookups>);
 
 fn event(InferredSearchDomain { name, suffix }: InferredSearchDomain) -> Event {
     let text = format!(
-        "{suffix} is taken for a search domain; such lookups are counted with the name before it"
+        "{suffix} is assumed to be a search domain; such lookups are counted under the name without it"
     );
     Event {
         name: Some(name.to_string()),

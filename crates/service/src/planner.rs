@@ -100,14 +100,14 @@ fn describe(findings: &[Finding]) -> Option<String> {
     let effect = if findings.iter().any(invalidates_plan) {
         "keeps its last good rules"
     } else {
-        "has a NIC that passes nothing"
+        "has a NIC whose traffic is blocked"
     };
     let location = match (&first.file, first.line) {
         (Some(file), Some(line)) => format!(" ({file}:{line})"),
         _ => String::new(),
     };
     Some(format!(
-        "it {effect}: {}{location}; see `agentguard check`",
+        "the container {effect}: {}{location}; see `agentguard check`",
         refusal_reasons(findings)
     ))
 }
@@ -164,7 +164,7 @@ impl Planner {
             let outcome = reconcile_container(vmid, node, policy, loaded.contains(&vmid));
             match self
                 .error_log
-                .log_err(&format!("bring CT {vmid} in line with the policy"), outcome)
+                .log_err(&format!("apply the policy to CT {vmid}"), outcome)
             {
                 Some(ReconcileOutcome::Done(findings)) => match describe(&findings) {
                     Some(text) if self.reported.get(&vmid) == Some(&text) => {}

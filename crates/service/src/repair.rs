@@ -58,8 +58,8 @@ impl Repairer {
             .as_ref()
             .map_or_else(unplug::unplug_unconfined, |()| unplug::replug());
         self.error_log
-            .log_err("switch the NICs of containers", switched);
-        self.error_log.log_err("put the kernel rules back", outcome);
+            .log_err("set the link state of the containers' NICs", switched);
+        self.error_log.log_err("restore the kernel rules", outcome);
     }
 
     fn handle(&mut self, mut changes: NodeChanges) {
@@ -113,7 +113,7 @@ impl Repairer {
     fn save_learned(&mut self, vmids: Vec<Vmid>) {
         for vmid in vmids {
             let outcome = self.copy_learned(vmid);
-            if self.error_log.log_err("copy the learned leases", outcome) != Some(false) {
+            if self.error_log.log_err("save the learned leases", outcome) != Some(false) {
                 self.learning.remove(&vmid);
             }
         }

@@ -150,8 +150,8 @@ impl<Policy: PartialEq> Schedule<Policy> {
     /// Records the network environment that a round plans with, and must be called by every round.
     /// Returns true if it has changed, in which case every container is due.
     ///
-    /// A start computes its own plan, but is always followed by a round, so no container keeps a
-    /// plan for an outdated environment.
+    /// The start hooks compute their own plan, but a round always follows them, so no container
+    /// keeps a plan for an outdated environment.
     #[must_use]
     pub fn observe_network(&mut self, surroundings: &NodeNetwork) -> bool {
         self.network.replace(surroundings.clone()).as_ref() != Some(surroundings)

@@ -42,7 +42,7 @@ pub fn run() -> Result<Infallible> {
         events::drain(&mut changes, |_| ());
         let second = close_if_unhooked(&mut shutter, &mut nftables);
         error_log.log_err(
-            "stop guarded traffic until the rules are back",
+            "block guarded traffic until the rules are restored",
             first.and(second),
         );
     }

@@ -65,7 +65,7 @@ pub fn unplug_unconfined(error: &anyhow::Error) -> Result<()> {
         }
     }
     let text = format!(
-        "its kernel rules cannot be put back, so its NICs are down until they can: {error:#}"
+        "the container's kernel rules cannot be restored, so its NICs stay down until a repair succeeds: {error:#}"
     );
     mail::alert("unplugged", &vmids, EventKind::Repair, &text);
     records::set_unplugged(&veths)

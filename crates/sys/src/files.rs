@@ -72,7 +72,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
             .take(MAX_SIZE as u64 + 1)
             .read_to_end(&mut bytes)?;
         if bytes.len() > MAX_SIZE {
-            Err(io::Error::other("it is larger than 1 MiB"))
+            Err(io::Error::other("the file is larger than 1 MiB"))
         } else {
             Ok(bytes)
         }

@@ -15,7 +15,7 @@ pub struct JobPool {
     running: Arc<AtomicUsize>,
 }
 
-/// The place of one job in a [`JobPool`]. Dropping it frees the place, also during a panic.
+/// The slot of one job in a [`JobPool`]. Dropping it frees the slot, even during a panic.
 #[must_use]
 pub(crate) struct JobSlot(Arc<AtomicUsize>);
 

@@ -15,7 +15,8 @@ use super::log::journal;
 /// system's bundle.
 pub const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
 
-/// Longer than the limit that the child process applies to its own work in the guest.
+/// The timeout for the child process. It is longer than the child's own timeout for writing to the
+/// guest.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Removes the placeholders and the CA certificate from a guest that starts without a proxy. The

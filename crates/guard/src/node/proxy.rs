@@ -93,8 +93,8 @@ pub fn stop(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// Waits for a proxy that is no longer needed to remove its placeholders from the guest, and then
-/// stops it.
+/// Stops a proxy that is no longer needed, after waiting for it to remove the placeholders from the
+/// guest.
 pub fn await_exit(vmid: Vmid) -> Result<()> {
     if Location::Proxy(vmid).exists() && is_active(&unit(vmid)) {
         files::poll(TIMEOUT, || {
@@ -143,14 +143,14 @@ pub fn fault(vmid: Vmid) -> Option<Finding> {
         return None;
     }
     let effect = if record.plan.egress.is_by_name() {
-        "it cannot reach any web server"
+        "the container cannot reach any web server"
     } else {
-        "it cannot use its secrets"
+        "the container cannot use its secrets"
     };
     let cause = state
         .and_then(|state| state.error)
         .unwrap_or("the proxy was stopped, or has not started".into());
-    let finding = Finding::warn(Id::ProxyDown, format!("its proxy is down, so {effect}"));
+    let finding = Finding::warn(Id::ProxyDown, format!("the proxy is down, so {effect}"));
     Some(
         finding
             .because(cause)

@@ -87,7 +87,8 @@ pub enum Location {
     EmptyDir,
     /// A private lock file for iptables, so that reading its rules never waits for Proxmox.
     XtablesLock,
-    /// The directory of the interlock's pinned BPF programs and links.
+    /// The directory of the interlock's pinned BPF programs and links. `debian/postrm` and
+    /// `hooks/start-host` also remove pins from it.
     BpfPinsDir,
 }
 
@@ -174,8 +175,8 @@ impl Location {
     }
 }
 
-/// Removes the state that is only valid for one life of a container's rules. Errors are ignored,
-/// because they must not prevent the rules themselves from being replaced or removed.
+/// Removes the state that is valid only while a container's current rules are loaded. Errors are
+/// ignored, because they must not prevent the rules themselves from being replaced or removed.
 pub fn remove_rule_state(vmid: Vmid) {
     for location in [
         Location::NicState(vmid),

@@ -24,7 +24,8 @@ use crate::node::log::syslog;
 pub enum Lock {
     /// Held by the service for as long as it runs.
     Service,
-    /// Held by the process that drives a run, which is how a live run is recognized.
+    /// Held by the process that executes `agentguard run`, which shows that the run is still
+    /// active.
     Run(u64),
     /// Held by a command across all of its `pct` calls on a container. Hooks never take it.
     Command(Vmid),
@@ -117,7 +118,7 @@ impl Lock {
             syslog::write(Severity::Warn, [message]);
         }
         let path = self.path();
-        // Taking a run's lock must not bring back the directory of a run that has been pruned.
+        // Taking a run's lock must not recreate the directory of a run that has been pruned.
         if !matches!(self, Self::Run(_)) {
             path.parent().map(private_dir).transpose()?;
         }
@@ -137,8 +138,8 @@ impl Lock {
     fn held_out_of_order(&self) -> Option<Self> {
         let current = thread::current().id();
         let held = held();
-        let mut own = held.iter().filter(|(thread, _)| *thread == current);
-        let (_, later) = own.find(|(_, lock)| lock.rank() > self.rank())?;
+        let mut held_by_thread = held.iter().filter(|(thread, _)| *thread == current);
+        let (_, later) = held_by_thread.find(|(_, lock)| lock.rank() > self.rank())?;
         Some(later.clone())
     }
 

@@ -4,8 +4,8 @@
 //! builds a path to stored state. The types of the contents belong to the features that use them.
 //!
 //! The cluster's state is in pmxcfs, where every access needs a timeout, so it is read and written
-//! through [`crate::node::proxmox`]. It consists of [`POLICY_HISTORY_FILE`], [`SECRETS_FILE`], and the
-//! files that findings refer to, whose paths are therefore in the plan crate: the policy, each
+//! through [`crate::node::proxmox`]. It consists of [`POLICY_HISTORY_FILE`], [`SECRETS_FILE`], and
+//! the files that findings refer to, whose paths are therefore in the plan crate: the policy, each
 //! `VMID.fw`, and each node's published networks.
 //!
 //! A damaged file is never mistaken for a missing one. [`Location::read`] returns an error, and

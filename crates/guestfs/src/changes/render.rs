@@ -77,13 +77,13 @@ pub fn file_lines(files: &[&FileChange], collapse: bool) -> Vec<String> {
 /// Returns each heading with its lines. Unless `all` is set, an added or removed directory is shown
 /// as a single line.
 pub fn groups(changes: &ContainerChanges, all: bool) -> Vec<(String, Vec<String>)> {
-    let mut by_place = BTreeMap::<_, Vec<_>>::new();
+    let mut by_category = BTreeMap::<_, Vec<_>>::new();
     for change in &changes.files {
         let repository = change
             .repository
             .as_deref()
             .filter(|_| change.area == ChangeCategory::Repository);
-        by_place
+        by_category
             .entry((change.area, repository))
             .or_default()
             .push(change);
@@ -95,8 +95,8 @@ pub fn groups(changes: &ContainerChanges, all: bool) -> Vec<(String, Vec<String>
             changes.packages.iter().map(package_line).collect(),
         ));
     }
-    for ((area, repository), files) in by_place {
-        let heading = match area {
+    for ((category, repository), files) in by_category {
+        let heading = match category {
             ChangeCategory::Startup => "Startup and access".into(),
             ChangeCategory::Repository => format!("Git repository {}", repository.unwrap_or("/")),
             ChangeCategory::Other => "Other files".into(),
@@ -105,7 +105,7 @@ pub fn groups(changes: &ContainerChanges, all: bool) -> Vec<(String, Vec<String>
         };
         groups.push((
             heading,
-            file_lines(&files, !all && area != ChangeCategory::Startup),
+            file_lines(&files, !all && category != ChangeCategory::Startup),
         ));
     }
     groups

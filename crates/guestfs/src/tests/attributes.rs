@@ -18,7 +18,7 @@ fn assignable_owner() -> Owner {
             uid: 1234,
             gid: 5678,
         },
-        own => own,
+        current => current,
     }
 }
 
@@ -79,16 +79,16 @@ fn a_private_file_on_the_node_stays_private_when_it_is_replaced() {
 #[test]
 fn the_owners_in_the_stream_are_used_only_between_guests() {
     let trip = RoundTrip::new();
-    let [own, other] = [Owner::effective(), assignable_owner()].map(ids);
+    let [current, other] = [Owner::effective(), assignable_owner()].map(ids);
     trip.shell(&format!(
         "mkdir -p in/directory; touch in/file; ln -s file in/link; chown -hR {other} in"
     ));
     let stream = stream(&trip.path("in"));
     trip.receive(&stream).unwrap();
-    assert_eq!(trip.list("out", "%U:%G"), [&*own; 3]);
+    assert_eq!(trip.list("out", "%U:%G"), [&*current; 3]);
     trip.send(FileOwnership::Guest(Owner::effective()), &stream)
         .unwrap();
-    assert_eq!(trip.list("guest", "%U:%G"), [&*own; 3]);
+    assert_eq!(trip.list("guest", "%U:%G"), [&*current; 3]);
     trip.send(FileOwnership::Preserve, &stream).unwrap();
     assert_eq!(trip.list("guest", "%U:%G"), [&*other; 3]);
 }
@@ -96,7 +96,7 @@ fn the_owners_in_the_stream_are_used_only_between_guests() {
 #[test]
 fn existing_entries_keep_their_owner_unless_ownership_is_taken() {
     let trip = RoundTrip::new();
-    let [own, other] = [Owner::effective(), assignable_owner()].map(ids);
+    let [current, other] = [Owner::effective(), assignable_owner()].map(ids);
     trip.shell("mkdir -p guest/a; touch guest/b");
     let stream = RawStream::with_top()
         .directory("top/a")
@@ -107,7 +107,11 @@ fn existing_entries_keep_their_owner_unless_ownership_is_taken() {
     trip.send(owner, &stream).unwrap();
     assert_eq!(
         trip.list("guest", "%P %U:%G"),
-        [format!("a {own}"), format!("b {own}"), format!("c {other}")]
+        [
+            format!("a {current}"),
+            format!("b {current}"),
+            format!("c {other}")
+        ]
     );
     let job = Unpack {
         take_ownership: true,

@@ -34,7 +34,10 @@ fn the_sender_counts_holes_and_writes_nothing_if_the_tree_is_too_large() {
     file.set_len(LIMITS.max_bytes + 1).unwrap();
     let mut stream = Vec::new();
     let error = cause(pack(&job, &mut stream));
-    assert!(error.starts_with("it is larger than 1024 MiB"), "{error}");
+    assert!(
+        error.starts_with("the data is larger than 1024 MiB"),
+        "{error}"
+    );
     assert!(stream.is_empty());
 }
 
@@ -46,7 +49,7 @@ fn the_receiver_stops_before_the_file_that_exceeds_the_size_limit() {
         ..LIMITS
     };
     let error = cause(receive_two_files(&trip, limits(9)));
-    assert!(error.starts_with("it is larger than"), "{error}");
+    assert!(error.starts_with("the data is larger than"), "{error}");
     assert_eq!(trip.list("out", "%P"), ["a"]);
     assert_eq!(receive_two_files(&trip, limits(10)).unwrap().bytes, 10);
     assert_eq!(trip.list("out", "%P"), ["a", "b"]);
@@ -61,7 +64,10 @@ fn each_entry_counts_against_the_free_space() {
     };
     let needed = 3 * (16 << 10) + 10;
     let error = cause(receive_two_files(&trip, limits(needed - 1)));
-    assert!(error.starts_with("it would leave less than 5%"), "{error}");
+    assert!(
+        error.starts_with("the copy would leave less than 5%"),
+        "{error}"
+    );
     assert_eq!(trip.list("out", "%P"), ["a"]);
     assert_eq!(receive_two_files(&trip, limits(needed)).unwrap().entries, 3);
 }
@@ -72,7 +78,7 @@ fn the_number_of_entries_is_limited() {
     for _ in 0..MAX_ENTRIES {
         stats.add(0, LIMITS).unwrap();
     }
-    assert!(cause(stats.add(0, LIMITS)).starts_with("it has more than 500000 files"));
+    assert!(cause(stats.add(0, LIMITS)).starts_with("the tree has more than 500000 files"));
 }
 
 #[test]
@@ -93,7 +99,7 @@ fn the_sender_refuses_a_tree_that_is_too_deep() {
     fs::create_dir(trip.path("guest").join(deepest).join("d")).unwrap();
     assert_eq!(
         cause(measure(&Pack::new(&trip.path("guest"), LIMITS))),
-        "it is more than 200 directories deep"
+        "the tree is more than 200 directories deep"
     );
 }
 
@@ -126,6 +132,6 @@ fn the_sender_refuses_a_path_that_is_too_long() {
     ));
     assert_eq!(
         cause(measure(&Pack::new(&trip.path("guest"), LIMITS))),
-        "it has a path of more than 4096 bytes"
+        "the tree has a path of more than 4096 bytes"
     );
 }

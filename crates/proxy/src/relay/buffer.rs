@@ -10,8 +10,9 @@ use crate::refusal::ErrorResponse;
 
 /// The largest body or WebSocket message, both before and after decompression.
 pub const MAX_BODY: usize = 32 << 20;
-/// The most that all buffers hold together. Decompression and unmasking need one more temporary copy,
-/// but they never overlap, because they do not yield and the runtime has one thread.
+/// The maximum total size of all buffers. Decompression and unmasking each need an additional
+/// temporary copy, but only one exists at a time, because they do not yield and the runtime has one
+/// thread.
 const MAX_TOTAL: usize = 64 << 20;
 
 #[derive(Clone)]

@@ -1,7 +1,8 @@
 //! A cursor over a JSON document that serde_json has validated.
 //!
-//! serde's visitors would copy every string that has an escape, and reject the unpaired surrogates that
-//! JavaScript clients leave in truncated text. The cursor steps over free text without decoding it.
+//! serde's visitors would copy every string that has an escape, and reject the unpaired surrogates
+//! that JavaScript clients leave in truncated text. The cursor steps over free text without
+//! decoding it.
 
 use std::borrow::Cow;
 
@@ -22,7 +23,8 @@ pub enum JsonKind {
 pub struct RawString<'a>(&'a str);
 
 impl<'a> RawString<'a> {
-    /// Resolves the escapes. Returns None for a string that is longer than `limit` or is not valid Unicode.
+    /// Resolves the escapes. Returns `None` for a string that is longer than `limit` or is not
+    /// valid Unicode.
     pub fn decode(self, limit: usize) -> Option<Cow<'a, str>> {
         let content = self.content();
         if content.len() > limit {
@@ -48,7 +50,7 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// Returns None unless the bytes are exactly one JSON value in UTF-8.
+    /// Returns `None` unless the bytes are exactly one JSON value in UTF-8.
     pub fn new(bytes: &'a [u8]) -> Option<Self> {
         let text = str::from_utf8(bytes).ok()?;
         serde_json::from_str::<IgnoredAny>(text).ok()?;

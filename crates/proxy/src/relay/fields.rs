@@ -1,14 +1,14 @@
 //! Finds the hosts that the structured fields of a JSON request name.
 //!
-//! Every field whose name ends in `url` or `uri` counts, at any depth, unless the provider is known to treat
-//! it as data. That covers batches, and fields that an API gains later. A duplicated key is checked at each
-//! occurrence, so it does not matter which one the server uses.
+//! Every field whose name ends in `url` or `uri` counts, at any depth, unless the provider is known
+//! to treat it as data. That covers batches, and fields that an API gains later. A duplicated key
+//! is checked at each occurrence, so it does not matter which one the server uses.
 
 use super::cursor::{Cursor, JsonKind, RawString};
 use super::hosts::Hosts;
 use super::provider::{Provider, normalize};
 
-/// Nesting inside schemas and tool arguments does not count.
+/// The maximum nesting depth. Nesting inside schemas and tool arguments does not count.
 const MAX_DEPTH: usize = 64;
 const MAX_NAME: usize = 1024;
 const MAX_URL: usize = 64 << 10;
@@ -102,7 +102,8 @@ impl<'a> FieldScanner<'a> {
         self.cursor.enter();
         while self.cursor.has_next() {
             let key = self.cursor.string();
-            // The client chooses the names of a prompt's variables, and each value is a content part.
+            // The client chooses the names of a prompt's variables, and each value is a content
+            // part.
             if parent == "variables" {
                 self.value("content", depth + 1)?;
                 continue;

@@ -1,4 +1,5 @@
-//! WebSocket frames (RFC 6455), as far as the inspection needs them. Frames are forwarded as they came.
+//! The parts of WebSocket framing (RFC 6455) that inspection needs. Frames are forwarded
+//! unmodified.
 
 use std::io;
 
@@ -21,7 +22,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// Returns None at a clean end of the stream.
+    /// Reads a frame header. Returns `None` at a clean end of the stream.
     pub async fn read(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Self>> {
         let mut header = Self { bytes: [0; 14] };
         if reader.read(&mut header.bytes[..1]).await? == 0 {
@@ -37,8 +38,8 @@ impl Header {
     fn split(frames: &[u8]) -> Option<(Self, &[u8])> {
         let mut header = Self { bytes: [0; 14] };
         header.bytes[1] = *frames.get(1)?;
-        let (own, rest) = frames.split_at_checked(header.size())?;
-        header.bytes[..own.len()].copy_from_slice(own);
+        let (encoded, rest) = frames.split_at_checked(header.size())?;
+        header.bytes[..encoded.len()].copy_from_slice(encoded);
         Some((header, rest))
     }
 
@@ -83,7 +84,8 @@ impl Header {
         }
     }
 
-    /// Returns whether a client may send this frame when no extension, such as compression, is in use.
+    /// Returns whether a client may send this frame when no extension, such as compression, is in
+    /// use.
     pub fn is_valid_from_client(&self, is_inside_message: bool) -> bool {
         let is_in_sequence = match self.opcode() {
             CONTINUATION => is_inside_message,

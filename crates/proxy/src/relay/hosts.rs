@@ -3,17 +3,19 @@
 use std::collections::BTreeSet;
 
 const MAX_HOSTS: usize = 128;
-/// The length of a DNS name and a port.
+/// The maximum length of a DNS name with a port.
 const MAX_AUTHORITY: usize = 259;
 
-/// Each host is written like an entry of `domains`: `NAME:PORT`, or `*.NAME:PORT` for all subdomains.
+/// A set of hosts, each written like an entry of `domains`: `NAME:PORT`, or `*.NAME:PORT` for all
+/// subdomains.
 #[derive(Debug, Default)]
 pub struct Hosts(BTreeSet<String>);
 
-/// Returns the name and the port of an HTTP or HTTPS URL, but only if every URL parser would find the same.
+/// Returns the name and the port of an HTTP or HTTPS URL, but only if every URL parser would agree
+/// on them.
 ///
-/// Parsers disagree about user information, backslashes, whitespace, percent-encoding and non-ASCII names,
-/// so the authority may contain none of those.
+/// Parsers disagree about user information, backslashes, whitespace, percent-encoding and non-ASCII
+/// names, so the authority may contain none of those.
 pub fn authority(url: &str) -> Option<(String, u16)> {
     let (scheme, rest) = url.split_once("://")?;
     let default_port = match scheme.to_ascii_lowercase().as_str() {
@@ -65,7 +67,8 @@ impl Hosts {
         self.insert(format!("{name}:{port}"))
     }
 
-    /// Adds an entry of a tool's `allowed_domains`, which includes its subdomains and may have a path.
+    /// Adds an entry of a tool's `allowed_domains`, which includes its subdomains and may have a
+    /// path.
     pub fn add_domain(&mut self, domain: &str) -> Result<(), String> {
         let (name, port) = authority(&format!("https://{domain}"))
             .ok_or("each entry of a tool's `allowed_domains` must be a plain host name")?;

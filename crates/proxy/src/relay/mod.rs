@@ -1,8 +1,9 @@
 //! Keeps the model APIs from being used as relays around an allowlist.
 //!
-//! A request can tell the API to contact another server, for example to load an image or to call an MCP
-//! server. The proxy holds each body until it has found the hosts that its fields name, and asks the supervisor
-//! whether the container may reach them. The body is then forwarded unchanged, or not at all.
+//! A request can tell the API to contact another server, for example to load an image or to call an
+//! MCP server. The proxy holds each body until it has found the hosts that its fields name, and
+//! asks the supervisor whether the container may reach them. The body is then forwarded unchanged,
+//! or not at all.
 
 pub mod buffer;
 mod cursor;

@@ -1,7 +1,8 @@
 //! Checks the field names of a `multipart/form-data` body.
 //!
-//! OpenAI's image endpoints accept their JSON fields as form fields too, such as `images[][image_url]`.
-//! Form parsers differ widely, so only the plain form that the SDKs write is accepted, without URL fields.
+//! OpenAI's image endpoints accept their JSON fields as form fields too, such as
+//! `images[][image_url]`. Form parsers differ widely, so only the plain form that the SDKs write is
+//! accepted, without URL fields.
 
 use memchr::memmem;
 
@@ -34,14 +35,14 @@ fn field_name(part: &[u8]) -> Option<&str> {
             "content-type" | "content-length"
                 if !value.to_ascii_lowercase().contains("multipart") => {}
             "content-disposition" if name.is_none() => {
-                let (own, rest) = value.strip_prefix("form-data; name=\"")?.split_once('"')?;
+                let (field, rest) = value.strip_prefix("form-data; name=\"")?.split_once('"')?;
                 if !rest.is_empty() {
                     let file = rest.strip_prefix("; filename=\"")?.strip_suffix('"')?;
                     if file.contains(['"', ';', '\\']) {
                         return None;
                     }
                 }
-                name = Some(own);
+                name = Some(field);
             }
             _ => return None,
         }
@@ -49,7 +50,8 @@ fn field_name(part: &[u8]) -> Option<&str> {
     name.filter(|name| is_token(name, b"_-.[]"))
 }
 
-/// `parameters` is the text after the first `;` of the Content-Type header.
+/// Checks the field names of a form. `parameters` is the text after the first `;` of the
+/// Content-Type header.
 pub fn check(provider: Provider, parameters: &str, body: &[u8]) -> Result<(), &'static str> {
     let boundary = parameters
         .trim()

@@ -86,7 +86,8 @@ pub fn named_hosts(
             return Ok(Hosts::default());
         }
         "" | "application/json" | "text/plain" => true,
-        // This is curl's default. Without an equals sign, the JSON cannot double as a form with values.
+        // curl sends this content type by default. Without an equals sign, the JSON cannot also be
+        // parsed as a form with values.
         "application/x-www-form-urlencoded" => !body.contains(&b'='),
         _ => false,
     };

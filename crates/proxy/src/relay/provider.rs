@@ -1,4 +1,4 @@
-//! What differs between the model APIs. The field names follow the providers' SDKs.
+//! The differences between the model APIs. The field names follow the providers' SDKs.
 
 use hyper::header::{CONTENT_TYPE, HeaderMap};
 use hyper::{StatusCode, Uri};
@@ -44,8 +44,8 @@ impl Provider {
         }
     }
 
-    /// Returns whether the request is a file upload or Claude Code's telemetry. Those have no field that
-    /// makes the API contact a host, so they are streamed without inspection, at any size.
+    /// Returns whether the request is a file upload or Claude Code's telemetry. Those have no field
+    /// that makes the API contact a host, so they are streamed without inspection, at any size.
     pub fn is_exempt(self, uri: &Uri, headers: &HeaderMap) -> bool {
         let is_multipart = headers
             .get_all(CONTENT_TYPE)
@@ -67,7 +67,8 @@ impl Provider {
     }
 
     pub fn check_uri(self, uri: &Uri) -> Result<(), &'static str> {
-        // The id of an upload session is a credential in itself, and anyone can start such a session.
+        // The id of an upload session is a credential in itself, and anyone can start such a
+        // session.
         if self == Self::Gemini && uri.path().starts_with("/upload/") {
             return Err(
                 "an upload could go to another account, so the allowlist does not permit it; \
@@ -93,9 +94,9 @@ impl Provider {
         Ok(())
     }
 
-    /// Returns whether the API treats the field as data and never acts on it: tool arguments, schemas,
-    /// metadata, and records of earlier searches. Both names are normalized. `parent` is the field that
-    /// holds the enclosing object, either directly or in an array.
+    /// Returns whether the API treats the field as data and never acts on it: tool arguments,
+    /// schemas, metadata, and records of earlier searches. Both names are normalized. `parent` is
+    /// the field that holds the enclosing object, either directly or in an array.
     pub fn is_data(self, parent: &str, field: &str) -> bool {
         if field.ends_with("schema") || field.ends_with("metadata") {
             return true;

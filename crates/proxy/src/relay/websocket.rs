@@ -62,7 +62,7 @@ async fn receive_frame(
 }
 
 /// Reads the frames of the next message. Control frames are forwarded to the server at once.
-/// Returns None after a control frame that is outside any message.
+/// Returns `None` after a control frame that is outside any message.
 pub async fn receive_message(
     guest: &mut (impl AsyncBufRead + Unpin),
     server: &mut (impl AsyncWrite + Unpin),
@@ -121,8 +121,8 @@ async fn forward_messages(
     Ok(server.shutdown().await?)
 }
 
-/// Streams the server's frames until it closes, or until `pause` is notified. A pause takes effect only
-/// between messages, where the proxy can insert its own.
+/// Streams the server's frames until it closes, or until `pause` is notified. A pause takes effect
+/// only between messages, where the proxy can insert its own.
 async fn forward_replies(
     server: &mut (impl AsyncBufRead + Unpin),
     guest: &mut (impl AsyncWrite + Unpin),
@@ -152,7 +152,8 @@ async fn forward_replies(
     }
 }
 
-/// Encodes the `error` event with which the Responses API rejects a request, followed by a close frame.
+/// Encodes the `error` event with which the Responses API rejects a request, followed by a close
+/// frame.
 fn rejection(inspector: &Inspector, refusal: &ErrorResponse) -> Vec<u8> {
     let mut event = inspector.provider.error(refusal);
     event["type"] = "error".into();
@@ -169,7 +170,7 @@ pub async fn relay(
     inspector: &Inspector,
     guest: impl AsyncRead + AsyncWrite,
     server: impl AsyncRead + AsyncWrite,
-    line: Option<&RequestLogEntry>,
+    log_entry: Option<&RequestLogEntry>,
 ) -> io::Result<()> {
     let (from_guest, mut to_guest) = tokio::io::split(guest);
     let (from_server, mut to_server) = tokio::io::split(server);
@@ -192,8 +193,8 @@ pub async fn relay(
             Err(Stop::Failed(error)) => return Err(error),
             Err(Stop::Refused(refusal)) => refusal,
         };
-        if let Some(line) = line {
-            line.refuse(&refusal.reason);
+        if let Some(log_entry) = log_entry {
+            log_entry.refuse(&refusal.reason);
         }
         if has_server_closed {
             return Ok(());

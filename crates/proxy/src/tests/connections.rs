@@ -186,7 +186,8 @@ fn a_terminated_connection_ends_as_its_peer_ended_it() {
                 let (guest, mut server) = tls_download(&mut proxy, exchange).await;
                 reset(guest.into_inner().0);
                 assert_eq!(ending(&mut server).await, RESET, "{exchange:?}");
-                // Many servers close without a close_notify, and the client decides whether it accepts that.
+                // Many servers close without a close_notify, and the client decides whether it
+                // accepts that.
                 let (mut guest, server) = tls_download(&mut proxy, exchange).await;
                 drop(server);
                 assert_eq!(

@@ -38,7 +38,7 @@ pub struct SupervisorState {
 
 pub struct Proxy {
     pub supervisor: Arc<Mutex<SupervisorState>>,
-    /// Aborting these stops the proxy.
+    /// Aborting these tasks stops the proxy.
     pub connections: JoinSet<anyhow::Result<()>>,
     shared: watch::Sender<Arc<ProxyConfig>>,
     server: TcpListener,
@@ -217,7 +217,7 @@ pub fn reset(socket: TcpStream) {
     agentguard_sys::net::reset_on_close(&socket).unwrap();
 }
 
-/// Returns how the stream ends: None for a clean end, or the kind of the error.
+/// Returns how the stream ends: `None` for a clean end, or the kind of the error.
 pub async fn ending(reader: &mut (impl AsyncRead + Unpin)) -> Option<std::io::ErrorKind> {
     reader
         .read_to_end(&mut Vec::new())

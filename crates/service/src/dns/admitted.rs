@@ -1,5 +1,5 @@
-//! Tracks the addresses that the service has admitted for one container. Times are in seconds since
-//! the node booted.
+//! Tracks the addresses that the service has admitted for one container, that is, added to its
+//! nftables sets after a DNS lookup. Times are in seconds since the node booted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;

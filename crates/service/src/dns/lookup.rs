@@ -1,5 +1,5 @@
 //! Answers a DNS query from a container with name-based egress: checks the policy, queries upstream
-//! and admits the addresses.
+//! and admits the addresses by adding them to the container's nftables sets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -328,7 +328,7 @@ impl Lookups {
         if !has_records && !is_reverse && naming.is_routine(name) {
             return;
         }
-        let known = {
+        let new_count = {
             let mut shared = self.shared();
             let learned = &mut shared.guests.entry(vmid).or_default().learned;
             let is_variant = !has_records
@@ -338,7 +338,7 @@ impl Lookups {
                 && learned.insert((name.clone(), has_records)))
             .then_some(learned.len())
         };
-        if known.is_some() {
+        if new_count.is_some() {
             // `domains` lists only names whose event has no text.
             let text = if is_reverse {
                 Some("reverse lookup".into())
@@ -354,11 +354,13 @@ impl Lookups {
             };
             let _ = journal::append(vmid, &[event]);
         }
-        if known == Some(MAX_LEARNED) {
+        if new_count == Some(MAX_LEARNED) {
             journal::record(
                 vmid,
                 EventKind::Flood,
-                &format!("it used {MAX_LEARNED} names; no more are recorded until its next start"),
+                &format!(
+                    "the container has looked up {MAX_LEARNED} names; no more are recorded until its next start"
+                ),
             );
         }
     }

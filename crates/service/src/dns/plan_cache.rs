@@ -19,8 +19,9 @@ struct CachedPlan {
 /// The most recently parsed plan of each container.
 ///
 /// Every call reads the record and compares its bytes, so a replaced plan is never returned. File
-/// metadata cannot guarantee that: a record is rewritten in place when `/run` is full, inode numbers
-/// are reused, and timestamps are coarse. An inotify event could arrive after the next query.
+/// metadata cannot guarantee that: a record is rewritten in place when `/run` is full, inode
+/// numbers are reused, and timestamps are coarse. An inotify event could arrive after the next
+/// query.
 #[derive(Default)]
 pub struct PlanCache(Mutex<BTreeMap<Vmid, CachedPlan>>);
 

@@ -174,7 +174,7 @@ impl DnsServer {
                 let outcome = wanted.map_or(Ok(()), |init| self.serve(vmid, init));
                 if self
                     .error_log
-                    .log_err(&format!("take over the DNS of CT {vmid}"), outcome)
+                    .log_err(&format!("intercept the DNS queries of CT {vmid}"), outcome)
                     .is_none()
                 {
                     self.unserved.insert(vmid);
@@ -183,7 +183,9 @@ impl DnsServer {
         }
         if self.resolver.is_none() && !self.served.is_empty() {
             let outcome = self.start_resolver();
-            self.resolver = self.error_log.log_err("answer DNS", outcome);
+            self.resolver = self
+                .error_log
+                .log_err("start the DNS resolver process", outcome);
         }
     }
 
@@ -209,7 +211,8 @@ impl DnsServer {
                 }
                 answer
             });
-            // The records may be too large for one message.
+            // If sending fails, for example because the records are too large for one message,
+            // report a failed lookup instead.
             if reply
                 .send(
                     &ResolverCommand::Reply {
@@ -298,7 +301,10 @@ impl DnsServer {
                 let outcome = self.handle_request(&mut buffer);
                 if self
                     .error_log
-                    .log_err("keep the resolver running, and starts it again", outcome)
+                    .log_err(
+                        "communicate with the resolver process (it will be restarted)",
+                        outcome,
+                    )
                     .is_none()
                 {
                     self.resolver = None;

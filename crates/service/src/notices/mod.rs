@@ -1,5 +1,5 @@
-//! Handles packets that the rules log through nflog: DHCP replies, new inbound connections and
-//! denied connections.
+//! Handles notices, which are the packets that the rules log through nflog: DHCP replies, new
+//! inbound connections and denied connections.
 
 pub mod nflog;
 pub mod reject;
@@ -146,7 +146,7 @@ pub fn run(planner: &Sender<ReplanTrigger>) -> Result<Infallible> {
         for (&vmid, times) in &mut copies {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
                 error_log.log_err(
-                    "copy the inbound sessions",
+                    "save the inbound sessions",
                     copy_sessions(&mut nftables, vmid),
                 );
             }

@@ -17,7 +17,8 @@ const MAX_PACKET_SIZE: u32 = 1500 + constants::ETH_HLEN as u32;
 /// `NF_NETDEV_EGRESS`
 const EGRESS_HOOK: u8 = 1;
 
-/// Returns the logged packet from its IP header on. The netdev egress hook logs the Ethernet header as well.
+/// Returns the logged packet from its IP header on. The netdev egress hook logs the Ethernet header
+/// as well.
 fn ip_packet(body: &[u8]) -> Option<&[u8]> {
     let attributes = Attributes::after(HEADER, body);
     let [_, _, hook, _] = attributes.array(constants::NFULA_PACKET_HDR as u16)?;

@@ -24,13 +24,15 @@ pub enum RouteDecision {
 pub enum SourceNamespace {
     /// The connection takes the same path as one that the guest opens itself.
     Container,
-    /// The container's filter blocks the destination, so that the guest cannot go around the proxy. The filter
-    /// cannot make an exception for the proxy either, because root in the guest can imitate any of its packets.
+    /// The container's filter blocks the destination, so that the guest cannot bypass the proxy.
+    /// The filter cannot make an exception for the proxy either, because root in the guest can
+    /// imitate any of its packets.
     Node,
 }
 
 impl RouteDecision {
-    /// Returns where the connection starts. That is the container whenever its filter allows the destination.
+    /// Returns the network namespace to connect from. This is the container's whenever its filter
+    /// allows the destination.
     pub fn origin(&self, plan: &NetworkPlan, port: u16) -> SourceNamespace {
         let is_allowed = match self {
             Self::ToAddress(_) => true,
@@ -46,7 +48,8 @@ impl RouteDecision {
         }
     }
 
-    /// Refuses a connection for which the container has no network path. `connected` holds the NICs that are up.
+    /// Refuses a connection for which the container has no network path. `connected` holds the NICs
+    /// that are up.
     pub fn check_path(
         &self,
         plan: &NetworkPlan,
@@ -157,7 +160,7 @@ pub fn decide_route(
                 format!("{name}:{port}")
             };
             Err(RouteRefusal {
-                reason: "it is not in `domains`".into(),
+                reason: "the host is not in `domains`".into(),
                 entry: Some(entry),
             })
         }

@@ -207,7 +207,7 @@ impl Supervisor {
         };
         let too_long = SupervisorMessage::Answer(
             ticket,
-            SupervisorAnswer::Refused("its secrets for that host have too many options".into()),
+            SupervisorAnswer::Refused("the secrets for that host have too many options".into()),
         );
         let is_quick = matches!(question, ProxyQuery::Check(_));
         let work = move || {
@@ -230,7 +230,7 @@ impl Supervisor {
             let exit_status =
                 files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
             bail!(
-                "the proxy has ended ({})",
+                "the proxy has exited ({})",
                 exit_status.map_or("it sent an invalid message".into(), |status| status
                     .to_string())
             );
@@ -342,7 +342,8 @@ impl Supervisor {
             if has_ended {
                 return Ok(ExitReason::NotNeeded);
             }
-            // If the directory was removed, the record is missing until the service writes it again.
+            // If the directory was removed, the record is missing until the service writes it
+            // again.
             if has_record_events && records.changed()?.contains(&self.vmid) {
                 match proxied_container(self.vmid) {
                     Some((init, plan)) if init == self.guest.init => self.update(plan)?,

@@ -1,4 +1,5 @@
-//! The [NAT table](agentguard_guard::node::netlink::nat) inside a container that redirects its connections to its proxy.
+//! The [NAT table](agentguard_guard::node::netlink::nat) that redirects a container's connections
+//! to its proxy.
 
 use anyhow::{Context, Result};
 
@@ -12,8 +13,9 @@ use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_sys::netlink::{NetlinkProtocol, NetlinkSocket, SocketBuffer};
 
 const TABLE: &str = "agentguard_proxy";
-/// The socket priority that exempts the proxy's own connections from the redirect. A packet mark would also select
-/// among the guest's routing rules. A guest that imitates it gains nothing, because the filter still applies.
+/// The socket priority that exempts the proxy's own connections from the redirect. A packet mark is
+/// not used, because it would also affect the guest's policy routing. A guest that sets this
+/// priority gains nothing, because the filter still applies.
 pub const PROXY_PRIORITY: i32 = 0x6167_0000;
 
 /// The redirect table, which exists until this value is dropped.

@@ -223,7 +223,7 @@ impl QueryHandler {
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         let unreadable = || SupervisorAnswer::Failed {
-            why: "the node cannot read its secrets".into(),
+            why: "the node cannot read the secrets".into(),
             has_secret: true,
         };
         let Ok(file) = pmxcfs::read(SECRETS_FILE) else {

@@ -16,7 +16,8 @@ use crate::node::netlink::route::Rtnetlink;
 use crate::node::netlink::set_key::SetKey;
 
 const MIN_FRAME_SIZE: usize = 60;
-/// A bridge port forwards only after the kernel has detected its carrier, which can take a second.
+/// How long to keep sending the test frame. A bridge port forwards only after the kernel has
+/// detected its carrier, which can take a second.
 const TEST_FRAME_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A packet socket on the container's end of a veth.

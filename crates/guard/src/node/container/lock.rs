@@ -8,7 +8,8 @@ use agentguard_pve::id::Vmid;
 
 use crate::state::{Lock, LockGuard};
 
-/// Longer than a start can hold a lock, even with a slow snapshot.
+/// How long to wait for a lock. This is longer than a start can hold one, even with a slow
+/// snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(150);
 
 fn busy_message(vmid: Vmid) -> String {

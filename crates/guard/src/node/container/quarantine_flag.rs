@@ -1,4 +1,5 @@
-//! Flag files that record a quarantine from its start until the container's mark has been updated.
+//! Flag files that record a new quarantine until it has been written to the container's mark in
+//! `VMID.fw`.
 //!
 //! The files are empty, so they need neither quorum nor free space. The one under `/var/lib`
 //! survives a reboot.

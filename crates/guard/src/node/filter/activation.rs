@@ -1,4 +1,5 @@
-//! Changes a container's veths once their netdev chains are loaded, and undoes that before the chains are removed.
+//! Changes a container's veths once their netdev chains are loaded, and undoes that before the
+//! chains are removed.
 
 use anyhow::Result;
 
@@ -13,7 +14,8 @@ use crate::node::netlink::route::Rtnetlink;
 
 const DEFAULT_GROUP: u32 = 0;
 
-/// Lets frames to the veths pass the bridge hook, and attaches the interlock. Calling it again changes nothing.
+/// Lets frames to the veths pass the bridge hook, and attaches the [interlock](super::interlock).
+/// This function is idempotent.
 ///
 /// The kernel must hold this version's chains for these veths.
 pub fn activate(ruleset: &RulesetLock, record: &Record, veths: &Veths) -> Result<()> {

@@ -23,27 +23,31 @@ use super::records::{self, RulesetLock};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 
-fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: DnsDenials) -> Result<CounterReading> {
-    let tried = counters::denied_destinations(nftables, vmid)?;
+fn read_kernel(
+    nftables: &mut Nftables,
+    vmid: Vmid,
+    dns_denials: DnsDenials,
+) -> Result<CounterReading> {
+    let destinations = counters::denied_destinations(nftables, vmid)?;
     let drops: DropCounts = counters::drops(nftables)?.remove(&vmid).unwrap_or_default();
     let forgeries = counters::forgeries(nftables, vmid)?;
     // A full set would hide every later attempt.
-    let overflowed = tried.len() >= MAX_DENIED_DESTINATIONS;
+    let overflowed = destinations.len() >= MAX_DENIED_DESTINATIONS;
     if overflowed {
         nftables.flush(&GuestSet::DeniedDestinations.set(vmid))?;
     }
-    let knocks = counters::packets_by_key(nftables, vmid, GuestSet::BlockedClients)?;
-    if knocks.len() >= MAX_BLOCKED_CLIENTS {
+    let blocked_clients = counters::packets_by_key(nftables, vmid, GuestSet::BlockedClients)?;
+    if blocked_clients.len() >= MAX_BLOCKED_CLIENTS {
         nftables.flush(&GuestSet::BlockedClients.set(vmid))?;
     }
-    // Skip IPv6, because every guest kernel sends some unprompted. The log line for the stop
-    // reports the total.
-    let mut packets: BTreeMap<_, _> = tried
+    // Skip IPv6, because every guest kernel sends some IPv6 packets on its own. The total is logged
+    // when the container stops.
+    let mut packets: BTreeMap<_, _> = destinations
         .into_iter()
         .map(|(to, packets)| (DenialSubject::To(to), packets))
         .collect();
     packets.extend(
-        knocks
+        blocked_clients
             .into_iter()
             .map(|(from, packets)| (DenialSubject::From(from), packets)),
     );
@@ -61,7 +65,7 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: DnsDenials) -> Result
         denied: total(Dropped::Denied),
         forged: total(Dropped::Forged),
         overflowed,
-        dns: heard,
+        dns: dns_denials,
     })
 }
 
@@ -70,44 +74,44 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: DnsDenials) -> Result
 pub fn log_new_denials(
     nftables: &mut Nftables,
     vmid: Vmid,
-    heard: DnsDenials,
+    dns_denials: DnsDenials,
     all: bool,
 ) -> Result<bool> {
     let ruleset = RulesetLock::within(Duration::from_secs(5))?;
     let plan = records::readable(vmid).map(|record| record.plan);
-    let mut tally = learned::load_counts(vmid);
-    let before = tally.clone();
+    let mut counts = learned::load_counts(vmid);
+    let before = counts.clone();
     // A lookup can be reported to the service just after the container has stopped.
     let reading = if plan.is_some() {
-        read_kernel(nftables, vmid, heard)?
+        read_kernel(nftables, vmid, dns_denials)?
     } else {
         CounterReading {
-            dns: heard,
+            dns: dns_denials,
             ..CounterReading::default()
         }
     };
-    let (lines, flood) = tally.update(reading, clock::uptime_ms(), all || plan.is_none());
-    if plan.is_some() && tally != before {
-        learned::save_counts(&ruleset, vmid, &tally)?;
+    let (lines, flood) = counts.update(reading, clock::uptime_ms(), all || plan.is_none());
+    if plan.is_some() && counts != before {
+        learned::save_counts(&ruleset, vmid, &counts)?;
     }
-    let mut known = LearnedState::default();
+    let mut learned_state = LearnedState::default();
     if let Some(plan) = &plan
         && !lines.is_empty()
     {
         // If `/run` is full, fall back to the previously saved state.
         let _ = learned::save_from_kernel(&ruleset, nftables, plan);
-        known = learned::load(vmid);
+        learned_state = learned::load(vmid);
     }
     drop(ruleset);
     let plan = plan.unwrap_or(NetworkPlan::block_all(vmid));
     let time = clock::now();
     let mut events = Vec::new();
     for (subject, count) in lines {
-        events.push(denials::event(&plan, &known, time, subject, count));
+        events.push(denials::event(&plan, &learned_state, time, subject, count));
     }
     events.extend(flood.map(|flood| denials::flood(time, flood)));
     journal::append(vmid, &events)?;
-    Ok(tally.has_pending())
+    Ok(counts.has_pending())
 }
 
 /// Logs all pending denials now, for callers that will exit before the next update.
@@ -122,12 +126,12 @@ pub fn summarize(vmid: Vmid) -> Result<String> {
     let drops = counters::drops(&mut nftables)?
         .remove(&vmid)
         .unwrap_or_default();
-    let mut tried: Vec<_> = counters::denied_destinations(&mut nftables, vmid)?
+    let mut destinations: Vec<_> = counters::denied_destinations(&mut nftables, vmid)?
         .into_iter()
         .collect();
     // A full disk must not prevent the removal of the rules.
     let _ = flush(vmid);
-    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
+    destinations.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
     let describe = |reason| match reason {
         Dropped::Denied => "to denied destinations",
         Dropped::Forged | Dropped::Proof => "forged",
@@ -139,7 +143,7 @@ pub fn summarize(vmid: Vmid) -> Result<String> {
             format!("{} {}", count(*packets, "packet"), describe(*reason))
         }));
     let most = join(
-        tried
+        destinations
             .iter()
             .take(10)
             .map(|(destination, packets)| format!("{destination} ({packets})")),

@@ -119,7 +119,8 @@ impl LinkEvents {
             .context("cannot subscribe to network events")
     }
 
-    /// Reads the pending events, and returns true if one of them may have concerned a veth of this container.
+    /// Reads the pending events, and returns true if one of them may have concerned a veth of this
+    /// container.
     pub fn affects(&mut self, vmid: Vmid) -> bool {
         let mut is_concerned = false;
         let is_complete = drain(&mut self.0, |event| {

@@ -45,8 +45,8 @@ pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
         .collect())
 }
 
-/// Returns true if the tables are active and a base chain has rules. This check is fast, but misses
-/// smaller damage.
+/// Returns true if the tables are active and a base chain has rules. This check is fast, but does
+/// not detect changes to individual rules.
 pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
     Ok(nftables.table_is_active(nftables.filter_family())?
         && nftables.table_is_active(TableFamily::Bridge)?

@@ -27,8 +27,8 @@ use crate::state::{self, Location};
 /// peer.
 const MAX_SESSIONS: usize = 1024;
 
-/// When the admissions file reaches this size, it is cut down to the newest entries that fit in
-/// half of it.
+/// The size limit of the admissions file, which lists the addresses allowed through DNS lookups. At
+/// this size, the file is reduced to the newest entries that fit in half of the limit.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
 fn nic_state(vmid: Vmid) -> Vec<LearnedNicState> {
@@ -184,8 +184,8 @@ pub fn load_counts(vmid: Vmid) -> DenialCounts {
         .unwrap_or_default()
 }
 
-pub fn save_counts(_: &RulesetLock, vmid: Vmid, tally: &DenialCounts) -> Result<()> {
-    Location::DenialCounts(vmid).write(tally)
+pub fn save_counts(_: &RulesetLock, vmid: Vmid, counts: &DenialCounts) -> Result<()> {
+    Location::DenialCounts(vmid).write(counts)
 }
 
 pub fn remove(_: &RulesetLock, vmid: Vmid) {

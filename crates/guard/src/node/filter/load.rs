@@ -61,8 +61,8 @@ struct LoadJob {
     record: Record,
     /// The running container's previous plan. The state that its rules have learned is kept.
     previous_plan: Option<NetworkPlan>,
-    /// False for a container that is blocked only because its record is lost. The service creates a
-    /// new plan for it.
+    /// False for a container that is blocked only because its record is lost. The service then
+    /// creates a new plan for that container.
     is_recorded: bool,
 }
 
@@ -142,7 +142,7 @@ fn install(ruleset: &RulesetLock, jobs: &[LoadJob], recreate: bool) -> Result<()
     })?;
 
     let mut nftables = open_for_reading(vmids.len())?;
-    // An error for one container must not leave the others stale.
+    // An error for one container must not leave the records of the others outdated.
     let mut saved = if recreate {
         inspect::record_shared(ruleset, &mut nftables)
     } else {
@@ -207,7 +207,7 @@ fn rebuild(ruleset: &RulesetLock, first: Option<LoadJob>) -> Result<Vec<Record>>
 
 fn report_repair(repaired: &[Record]) {
     let vmids: Vec<_> = repaired.iter().map(|record| record.plan.vmid).collect();
-    let text = "its kernel rules were changed or removed, for example by `nft flush ruleset`, and have been restored";
+    let text = "the container's kernel rules were changed or removed, for example by `nft flush ruleset`, and have been restored";
     mail::alert("repair", &vmids, EventKind::Repair, text);
 }
 
@@ -416,7 +416,7 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
 pub fn remove(lock: &ContainerLock) -> Result<()> {
     let vmid = lock.vmid;
     let ruleset = RulesetLock::take()?;
-    // A container that is still running would pass no traffic with the interlock and without its rules.
+    // Without its rules, the interlock would drop all traffic of a container that is still running.
     activation::deactivate(&ruleset, vmid)?;
     // Remove the record first, or the service would mistake the missing rules for a flush.
     learned::remove(&ruleset, vmid);
@@ -445,7 +445,8 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
     open_shutter(&ruleset)
 }
 
-/// Removes the shutter if it is closed, because it may block containers that are no longer guarded.
+/// Removes the shutter, the table that blocks guarded traffic after a flush. It may otherwise block
+/// containers that are no longer guarded.
 fn open_shutter(ruleset: &RulesetLock) -> Result<()> {
     if !Shutter::open()?.is_closed()? {
         Ok(())

@@ -1,7 +1,7 @@
 //! Records of the rules loaded for each container, stored under `/run`.
 //!
-//! A record file exists for as long as its container must have rules. That also holds if the file
-//! is unreadable.
+//! A record file exists for as long as its container must have rules. Even an unreadable record
+//! means that the container must have rules.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -40,7 +40,8 @@ pub struct Record {
     /// The interface indexes of the container's veths at load time. A new veth needs its own chain.
     #[serde(default)]
     pub veths: Vec<u32>,
-    /// The NICs that had a veth but no plan at the load, as in a quarantine. Their chains drop every frame.
+    /// The NICs that had a veth but no plan at the load, as in a quarantine. Their chains drop
+    /// every frame.
     #[serde(default)]
     pub unplanned_nics: Vec<u8>,
 }

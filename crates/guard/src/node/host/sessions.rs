@@ -133,10 +133,13 @@ impl TcpSockets {
         };
         let path = format!("/proc/{pid}/net/tcp");
         let path6 = format!("{path}6");
-        let six = run::background(move || table(path6));
+        let ipv6_table = run::background(move || table(path6));
         let tables = [
             table(path),
-            six.ok().and_then(|six| six.recv().ok()).unwrap_or_default(),
+            ipv6_table
+                .ok()
+                .and_then(|ipv6_table| ipv6_table.recv().ok())
+                .unwrap_or_default(),
         ];
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [
@@ -262,8 +265,8 @@ impl TcpSockets {
 }
 
 fn web_sessions() -> Vec<LoginSession> {
-    // With this setting, the log holds the address from a header, not the one that the firewall
-    // sees.
+    // With `PROXY_REAL_IP_HEADER`, the access log shows the address from an HTTP header, not the
+    // one that the firewall sees.
     let settings = files::read_text("/etc/default/pveproxy").unwrap_or_default();
     if settings
         .lines()
@@ -287,10 +290,10 @@ fn web_sessions() -> Vec<LoginSession> {
 }
 
 /// Returns the sessions of human users. Cluster peers, the node itself and its guests are excluded.
-pub fn logged_in(sockets: &TcpSockets, surroundings: &NodeNetwork) -> Result<Vec<LoginSession>> {
+pub fn logged_in(sockets: &TcpSockets, node_network: &NodeNetwork) -> Result<Vec<LoginSession>> {
     let mut sessions = sockets.ssh_sessions();
     sessions.extend(web_sessions());
-    sessions.retain(|session| !surroundings.is_in_cluster(session.from));
+    sessions.retain(|session| !node_network.is_in_cluster(session.from));
     sessions.sort_by_key(|session| (session.from, session.to.is_none()));
     sessions.dedup_by_key(|session| session.from);
     if sessions.is_empty() {

@@ -18,7 +18,8 @@ const DNS_TIMEOUT: Duration = Duration::from_secs(2);
 /// Resolves the hosts concurrently. Returns their addresses, and the names that did not resolve in
 /// time.
 ///
-/// A name's addresses stay in getaddrinfo's order, because Proxmox takes the first as the node's own.
+/// A name's addresses stay in getaddrinfo's order, because Proxmox takes the first as the node's
+/// own.
 pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<String>)> {
     let mut addresses = Vec::new();
     let mut lookups = Vec::new();

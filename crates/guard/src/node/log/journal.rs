@@ -21,8 +21,8 @@ use crate::state::{Location, Lock};
 /// At this size, a file is rotated to `NAME.1`, replacing the previous one.
 const ROTATE_AT: u64 = 1 << 20;
 
-/// A category of log entries. Each has its own file, so that entries which a guest can cause cannot
-/// rotate out the events about it.
+/// A category of log entries. Each has its own file, so that a guest cannot displace other events
+/// by flooding the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogStream {
     Events,
@@ -62,7 +62,7 @@ pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
     Location::LogOwner(vmid).read_or_report()
 }
 
-/// Returns the log owner for this container, as it is or will be after [`claim`].
+/// Returns the owner of this container's log entries, whether or not [`claim`] has been called yet.
 pub fn owner(identity: &Identity) -> LogOwner {
     LogOwner::successor_of(
         last_owner(identity.id.vmid),

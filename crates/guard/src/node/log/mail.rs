@@ -61,7 +61,8 @@ pub fn enqueue(topic: &str, text: &str) {
     let _ = write();
 }
 
-/// Reports an event that no task log shows to the containers' logs, to syslog and by mail.
+/// Reports an event in the containers' logs, in syslog and by mail. This is for events that do not
+/// appear in a Proxmox task log.
 pub fn alert(topic: &str, vmids: &[Vmid], kind: EventKind, text: &str) {
     if !vmids.is_empty() {
         let line = format!("CT {}: {text}", join(vmids));
@@ -73,9 +74,9 @@ pub fn alert(topic: &str, vmids: &[Vmid], kind: EventKind, text: &str) {
     }
 }
 
-fn is_due(waiting: &Path) -> bool {
-    let sent = fs::metadata(waiting.with_extension("sent")).and_then(|stamp| stamp.modified());
-    waiting
+fn is_due(queue_file: &Path) -> bool {
+    let sent = fs::metadata(queue_file.with_extension("sent")).and_then(|stamp| stamp.modified());
+    queue_file
         .extension()
         .is_some_and(|extension| extension == "txt")
         && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < MIN_INTERVAL))

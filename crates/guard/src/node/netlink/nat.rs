@@ -52,11 +52,11 @@ fn equals(bytes: &[u8]) -> Vec<u8> {
 
 /// Reads `length` bytes of a header into the register.
 fn load(header: i32, offset: u32, length: u32) -> Vec<u8> {
-    let place = [(2, header as u32), (3, offset), (4, length)];
-    let place = place
+    let field = [(2, header as u32), (3, offset), (4, length)];
+    let field = field
         .map(|(kind, number)| number_attribute(kind, number))
         .concat();
-    expression("payload", &[register(), place])
+    expression("payload", &[register(), field])
 }
 
 fn load_destination_port() -> Vec<u8> {

@@ -1,4 +1,5 @@
-//! Reads agentguard's tables from the kernel, and adds and removes set elements. Rules are loaded by `nft`.
+//! Reads agentguard's tables from the kernel, and adds and removes set elements. Rules are loaded
+//! by `nft`.
 //!
 //! The constants are from `linux/netfilter/nf_tables.h`.
 
@@ -109,17 +110,21 @@ pub enum ChangeScope {
 /// Classifies an nftables event. Returns `None` for changes that cannot allow more traffic: those
 /// to another table, a counter, or an admitted address.
 pub fn change_scope(event: &Message) -> Option<ChangeScope> {
-    let about = attributes(&event.body);
-    match about.text(TABLE_NAME)?.as_str() {
+    let event_attributes = attributes(&event.body);
+    match event_attributes.text(TABLE_NAME)?.as_str() {
         TABLE => {}
         SHUTTER_TABLE => return Some(ChangeScope::Shared),
         _ => return None,
     }
     let name = match i32::from(event.kind & 0xff) {
-        constants::NFT_MSG_NEWCHAIN | constants::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
-        constants::NFT_MSG_NEWRULE | constants::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
+        constants::NFT_MSG_NEWCHAIN | constants::NFT_MSG_DELCHAIN => {
+            event_attributes.text(CHAIN_NAME)
+        }
+        constants::NFT_MSG_NEWRULE | constants::NFT_MSG_DELRULE => {
+            event_attributes.text(RULE_CHAIN)
+        }
         constants::NFT_MSG_NEWSETELEM | constants::NFT_MSG_DELSETELEM => {
-            let set = about.text(SET_NAME)?;
+            let set = event_attributes.text(SET_NAME)?;
             if MAPS.contains(&set.as_str()) || set == VETHS {
                 let veth = elements_in(&event.body).next()?;
                 return Vmid::of_veth(&veth.key.interface_name()).map(ChangeScope::Container);
@@ -181,7 +186,7 @@ pub fn transact_if(
     condition: &[u8],
     mut changes: Vec<Message>,
 ) -> io::Result<()> {
-    let edge = |kind: i32, attributes: &[u8]| {
+    let batch_delimiter = |kind: i32, attributes: &[u8]| {
         let subsystem = (constants::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
         Message {
             kind: kind as u16,
@@ -192,8 +197,11 @@ pub fn transact_if(
     if let Some(last) = changes.last_mut() {
         last.flags |= GET;
     }
-    changes.insert(0, edge(constants::NFNL_MSG_BATCH_BEGIN, condition));
-    changes.push(edge(constants::NFNL_MSG_BATCH_END, &[]));
+    changes.insert(
+        0,
+        batch_delimiter(constants::NFNL_MSG_BATCH_BEGIN, condition),
+    );
+    changes.push(batch_delimiter(constants::NFNL_MSG_BATCH_END, &[]));
     socket.exchange(&changes).map(drop)
 }
 
@@ -210,8 +218,9 @@ impl Nftables {
         Self::open_table(TABLE)
     }
 
-    /// Opens the tables to read what their sets have learned. After an upgrade from a version that always used the
-    /// `Bridge` layout, those sets are still in the bridge table.
+    /// Opens the tables in the layout in which they were loaded, to read the learned addresses.
+    /// After an upgrade from a version that always used the `Bridge` layout, the sets are still in
+    /// the bridge table.
     pub fn open_as_loaded() -> Result<Self> {
         let mut nftables = Self::open()?;
         if !nftables.dump(TableFamily::Bridge, PRIVATE_SET)?.is_empty() {
@@ -251,12 +260,12 @@ impl Nftables {
         message: i32,
         flags: u16,
         family: TableFamily,
-        about: &[Vec<u8>],
+        selector: &[Vec<u8>],
     ) -> Result<Vec<Vec<u8>>> {
         let mut bodies =
             match self
                 .socket
-                .request(kind(message), flags, body(family, self.table, about))
+                .request(kind(message), flags, body(family, self.table, selector))
             {
                 Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
                 answer => answer.context("cannot read the kernel's rules")?,
@@ -364,11 +373,11 @@ impl Nftables {
         {
             return Ok(known.get(key).cloned());
         }
-        let about = [
+        let selector = [
             text_attribute(SET_NAME, set),
             nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])]),
         ];
-        let bodies = self.query(constants::NFT_MSG_GETSETELEM, GET, family, &about)?;
+        let bodies = self.query(constants::NFT_MSG_GETSETELEM, GET, family, &selector)?;
         Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
@@ -382,7 +391,7 @@ impl Nftables {
             .iter()
             .map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()]))
             .collect();
-        let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
+        let elements = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
         let steps = [
             constants::NFT_MSG_NEWSETELEM,
             constants::NFT_MSG_DELSETELEM,
@@ -391,7 +400,7 @@ impl Nftables {
         let family = self.filter_family();
         transact(
             &mut self.socket,
-            steps.map(|step| change(step, family, &about)).into(),
+            steps.map(|step| change(step, family, &elements)).into(),
         )
         .with_context(|| format!("cannot add to the set {set}"))
     }

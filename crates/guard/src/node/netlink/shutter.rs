@@ -19,7 +19,7 @@ use super::nftables::{
     kind, transact_if,
 };
 
-/// `NFTA_GEN_ID`, and `NFNL_BATCH_GENID`.
+/// The attribute number of both `NFTA_GEN_ID` and `NFNL_BATCH_GENID`.
 const GENERATION: u16 = 1;
 const DATA_VERDICT: u16 = 2;
 const PRIORITY: i32 = -300;

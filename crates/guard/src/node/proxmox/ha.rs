@@ -12,8 +12,8 @@ use agentguard_sys::run;
 use super::pmxcfs;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
-/// The cluster and local resource managers each run every 10 s, and the node may have other guests
-/// to handle.
+/// How long HA may take to carry out a request. The cluster and local resource managers each run
+/// every 10 s, and the node may have other guests to handle.
 const STOP_TIMEOUT: Duration = Duration::from_secs(180);
 /// HA retries a failed start, on this node and then on another.
 const START_TIMEOUT: Duration = Duration::from_secs(300);

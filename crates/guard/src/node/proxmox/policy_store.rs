@@ -1,4 +1,5 @@
-//! Reads and writes the policy file together with its history, which shows whether the file was truncated.
+//! Reads and writes the policy file together with its history, which shows whether the file was
+//! truncated.
 
 use std::cell::RefCell;
 
@@ -15,12 +16,11 @@ use super::cluster_lock::{self, ClusterLock};
 use super::pmxcfs::{self, require_quorum};
 use crate::state::POLICY_HISTORY_FILE;
 
-/// The history is shared by the cluster, so that a command on one node is not mistaken for a
-/// truncation on another.
-
 const VERSION: u32 = 1;
 const LOCK: &str = "agentguard-policy";
 
+/// The contents of the history file. All nodes share it, so that a change made by a command on one
+/// node is not mistaken for a truncation on another.
 #[derive(Serialize, Deserialize)]
 struct HistoryFile {
     version: u32,
@@ -105,12 +105,14 @@ struct PolicySnapshot {
 type HistoryBytes = Result<Option<Vec<u8>>, String>;
 
 thread_local! {
-    /// The service reads both files for each container, and comparing them takes several parses of the policy.
+    /// A cache of the last snapshot. The service reads both files for each container, and comparing
+    /// them parses the policy several times.
     static LAST_READ: RefCell<Option<(HistoryBytes, PolicySnapshot)>> = const { RefCell::new(None) };
 }
 
 impl PolicySnapshot {
-    /// Builds a snapshot from the policy file and its history, or returns the cached one if neither has changed.
+    /// Builds a snapshot from the policy file and its history, or returns the cached one if neither
+    /// has changed.
     fn of(file: Option<Vec<u8>>, history: HistoryBytes) -> Self {
         LAST_READ.with_borrow_mut(|last| {
             if let Some((last_history, snapshot)) = last
@@ -151,7 +153,8 @@ impl PolicySnapshot {
         Ok(snapshot)
     }
 
-    /// Returns the policy with the history of `settled`, unless another process has recorded a later one.
+    /// Returns the policy with the history of `settled`, unless another process has recorded a
+    /// later one.
     fn with_history_of(&self, settled: &Self) -> TrackedPolicy {
         let history = match &self.stored {
             Ok(stored) if self.stored != settled.stored && self.policy != settled.policy => stored,
@@ -176,7 +179,8 @@ pub fn read() -> Result<TrackedPolicy> {
     Ok(PolicySnapshot::read()?.policy)
 }
 
-/// Like [`read`], but fails if the history cannot be read, because then nothing is known about lost settings.
+/// Like [`read`], but fails if the history cannot be read, because then nothing is known about lost
+/// settings.
 pub fn read_with_history() -> Result<TrackedPolicy> {
     let PolicySnapshot { policy, stored } = PolicySnapshot::read()?;
     match stored {
@@ -185,7 +189,8 @@ pub fn read_with_history() -> Result<TrackedPolicy> {
     }
 }
 
-/// Changes the policy under the cluster's lock. Takes no lock and writes nothing if nothing changes.
+/// Changes the policy under the cluster's lock. Takes no lock and writes nothing if nothing
+/// changes.
 pub fn update(change: impl Fn(&TrackedPolicy) -> Result<TrackedPolicy>) -> Result<()> {
     write(|old| change(&old.policy))
 }
@@ -209,14 +214,14 @@ fn write(change: impl Fn(&PolicySnapshot) -> Result<TrackedPolicy>) -> Result<()
     };
     if let Some(content) = new.file.as_ref().filter(|_| new.file != old.policy.file) {
         encode_history(&new.history)?;
-        // This order keeps the two files consistent if the process is killed between two writes.
+        // This order keeps the two files consistent if the process is killed between the writes.
         write_history(&old.policy.history.before_writing(&new.history))?;
         files::replace(POLICY_FILE, content)?;
     }
     write_history(&new.history)
 }
 
-/// Brings the history up to date with a hand edit, so that a later truncation is noticed.
+/// Updates the history after a manual edit, so that a later truncation is detected.
 pub fn record_history() -> Result<()> {
     update(|policy| Ok(policy.clone()))
 }
@@ -267,7 +272,8 @@ impl PolicyFile {
         }))
     }
 
-    /// Records this content in the history, even if an editor is rewriting the file by now.
+    /// Records this content in the history, even if an editor is rewriting the file in the
+    /// meantime.
     pub fn record_history(&self) -> Result<()> {
         let Ok(settled) = &self.0 else { return Ok(()) };
         write(|current| Ok(current.with_history_of(&settled.snapshot)))

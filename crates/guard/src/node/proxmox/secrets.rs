@@ -30,8 +30,8 @@ struct StoredSecret {
 #[derive(Serialize, Deserialize)]
 pub struct SecretStore {
     version: u32,
-    /// The revision of the rules that the secrets comply with. It is 0 in a file that was last written
-    /// by a release before 0.4.0.
+    /// The revision of the rules that the secrets comply with. It is 0 in a file that was last
+    /// written by a release before 0.4.0.
     #[serde(default)]
     revision: u32,
     secrets: BTreeMap<SecretName, StoredSecret>,
@@ -63,8 +63,9 @@ impl SecretStore {
         Ok(store)
     }
 
-    /// Narrows the secrets that release 0.2.0 stored. The package's upgrade saves the result. A node
-    /// without quorum cannot, and repeats this in memory until the file is next written.
+    /// Applies the current restrictions to secrets that release 0.2.0 stored. The package upgrade
+    /// saves the result. A node without quorum cannot save it, and repeats the migration in memory
+    /// until the file is next written.
     fn migrate(&mut self) {
         for stored in self.secrets.values_mut() {
             stored.secret = migrated(stored.secret.clone());

@@ -21,6 +21,7 @@ const READ_RATE: Rate = Rate {
 /// The maximum number of pending queries. Above this or the read limit, the container's sockets are
 /// not read, and the kernel drops what overflows their buffers.
 const MAX_PENDING: usize = 32;
+/// How long the container's sockets are not read after it exceeds [`READ_RATE`].
 const PAUSE: u64 = 100;
 /// The maximum number of TCP connections. Accepting another closes the oldest.
 const MAX_CONNECTIONS: usize = 32;
@@ -83,7 +84,8 @@ pub struct Client {
     udp: UdpSocket,
     listener: TcpListener,
     connections: BTreeMap<u64, TcpConnection>,
-    /// The pending queries by ticket, each with its deadline.
+    /// The pending queries, each with its deadline. The key is the ticket, a serial number that the
+    /// service returns with its answer.
     pending: BTreeMap<u64, (Query, ReplyRoute, u64)>,
     budget: TokenBucket,
     paused_until: u64,

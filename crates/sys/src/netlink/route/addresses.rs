@@ -27,7 +27,8 @@ pub(super) fn parse(body: &[u8]) -> io::Result<Option<InterfaceAddress>> {
     for attribute in message.attributes {
         match attribute {
             AddressAttribute::Local(local) => address = Some(local),
-            // On a point-to-point link this is the peer, and `Local` is the interface's address.
+            // On a point-to-point link, `Address` is the peer's address and `Local` is the
+            // interface's.
             AddressAttribute::Address(other) => address = address.or(Some(other)),
             _ => {}
         }

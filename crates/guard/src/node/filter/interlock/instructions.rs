@@ -15,7 +15,8 @@ pub enum Register {
     R10 = 10,
 }
 
-/// The destination register comes first. A jump's operand is the number of instructions to skip.
+/// A BPF instruction. The destination register comes first. A jump's operand is the number of
+/// instructions to skip.
 #[derive(Clone, Copy)]
 pub enum Instruction {
     Move(Register, Register),

@@ -1,8 +1,8 @@
 //! The interlock, which blocks a container's traffic whenever its nftables rules are missing.
 //!
-//! BPF programs on the tcx hooks of each veth discard every frame that has not passed the veth's netdev chains.
-//! Their links are pinned in the BPF file system, so they stay attached with no process running, and nothing that
-//! is done to nftables or tc detaches them.
+//! BPF programs on the tcx hooks of each veth discard every frame that has not passed the veth's
+//! netdev chains. Their links are pinned in the BPF file system, so they stay attached with no
+//! process running, and nothing that is done to nftables or tc detaches them.
 
 mod btf;
 mod instructions;
@@ -33,8 +33,6 @@ use crate::state::Location;
 use programs::{ON_CONTAINER_END, ON_NODE_END, Program};
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
-/// `debian/postrm` and `hooks/start-host` also remove pins from this directory.
-
 const DETACH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The reason why a node cannot use the interlock.
@@ -76,7 +74,8 @@ fn container_directory(vmid: Vmid) -> PathBuf {
     Location::BpfPinsDir.path().join(vmid.to_string())
 }
 
-/// The name includes the interface index, because a link stays pinned after its device has been deleted.
+/// Returns the directory for a veth's pins. Its name includes the interface index, because a link
+/// stays pinned after its device has been deleted.
 fn veth_directory(vmid: Vmid, veth: &Link) -> PathBuf {
     container_directory(vmid).join(format!("{}-{}", veth.name, veth.index))
 }
@@ -94,7 +93,8 @@ fn load(program: &Program, keep: impl FnOnce(&mut SchedClassifier) -> Result<()>
 
 /// Opens a pinned program. It is loaded on its first use after the node has booted.
 ///
-/// Returns `None` if the kernel refuses it. The rules work without the interlock, and `doctor` gives the reason.
+/// Returns `None` if the kernel rejects the program. The rules work without the interlock, and
+/// `doctor` gives the reason.
 fn open(program: &Program) -> Result<Option<SchedClassifier>> {
     let pin = program_pin(program);
     if !pin.exists() && load(program, |classifier| Ok(classifier.pin(&pin)?)).is_err() {
@@ -147,7 +147,8 @@ fn attach_to_veth(vmid: Vmid, veth: &Link, init: Option<Init>) -> Result<()> {
         }
     }
     if let Some(init) = init {
-        // A running guest can rename or move its end, and must not be able to make a repair or a quarantine fail.
+        // A running guest can rename or move its end of the veth. That must not make a repair or a
+        // quarantine fail.
         let _ = attach_to_container_end(veth, init, &directory);
     }
     Ok(())
@@ -160,12 +161,13 @@ pub fn is_attached(vmid: Vmid, veth: &Link) -> bool {
 
 /// Attaches the interlock to all veths of a container, if the node supports it.
 ///
-/// The veths then pass nothing without their netdev chains. `init` is needed to reach their other ends.
+/// Afterwards, the veths drop all traffic unless their netdev chains are loaded. `init` is needed
+/// to reach the ends inside the container.
 pub fn attach(_: &RulesetLock, vmid: Vmid, veths: &Veths, init: Option<Init>) -> Result<()> {
     if check_platform().is_err() {
         return Ok(());
     }
-    // Each reboot from inside leaves the pins of a deleted veth behind.
+    // Each reboot of the guest leaves the pins of a deleted veth behind.
     for entry in fs::read_dir(container_directory(vmid))
         .into_iter()
         .flatten()
@@ -189,9 +191,11 @@ pub fn attach(_: &RulesetLock, vmid: Vmid, veths: &Veths, init: Option<Init>) ->
         .try_for_each(|(_, veth)| attach_to_veth(vmid, veth, init))
 }
 
-/// Attaches the interlock to a veth that was just created, if it belongs to a running guarded container.
+/// Attaches the interlock to a veth that was just created, if it belongs to a running guarded
+/// container.
 ///
-/// udev calls this, so that a NIC which is hot-plugged while the service is stopped also survives a flush.
+/// udev calls this, so that a NIC which is hot-plugged while the service is stopped also survives a
+/// flush.
 pub fn attach_to_hot_plugged(name: &str) -> Result<()> {
     let Some(vmid) = Vmid::of_veth(name).filter(|&vmid| records::exists(vmid)) else {
         return Ok(());

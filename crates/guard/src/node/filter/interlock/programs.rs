@@ -31,8 +31,8 @@ const TCX_NEXT: i32 = -1;
 const TCX_DROP: i32 = 2;
 
 pub struct Program {
-    /// The name in the kernel, which also names the pin. A program that is changed needs a new name, because an
-    /// upgraded package reuses whatever is loaded under the old one.
+    /// The name in the kernel, which also names the pin. A program that is changed needs a new
+    /// name, because an upgraded package reuses whatever is loaded under the old one.
     pub name: &'static str,
     pub hook: TcAttachType,
     code: fn() -> Result<Vec<Instruction>>,
@@ -59,8 +59,8 @@ pub static ON_CONTAINER_END: Program = Program {
 
 /// Invalidates each frame from the container, before the netdev ingress chain sees it.
 ///
-/// A bridge drops a frame with a multicast source address. If the veth is on no bridge, the node's IP stack drops
-/// the frame because of its packet type.
+/// A bridge drops a frame with a multicast source address. If the veth is on no bridge, the node's
+/// IP stack drops the frame because of its packet type.
 fn invalidate() -> Result<Vec<Instruction>> {
     Ok(vec![
         Move(R6, R1),
@@ -94,8 +94,9 @@ fn require_mark() -> Result<Vec<Instruction>> {
 
 /// Drops each frame that the guest has sent through an `ifb` device.
 ///
-/// That driver sets the flag `tc_skip_classify`, which survives the veth and makes the node skip both its tcx and
-/// its netdev ingress hook. No helper reads the flag, so the program reads it from the kernel's `struct sk_buff`.
+/// That driver sets the flag `tc_skip_classify`, which survives the veth and makes the node skip
+/// both its tcx and its netdev ingress hook. No helper reads the flag, so the program reads it from
+/// the kernel's `struct sk_buff`.
 fn drop_reinjected() -> Result<Vec<Instruction>> {
     let flag = i32::try_from(btf::sk_buff_flag("tc_skip_classify")?)?;
     Ok(vec![

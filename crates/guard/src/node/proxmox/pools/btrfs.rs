@@ -1,5 +1,5 @@
-//! Measures a btrfs storage. Its subvolumes have no size limit, so a snapshot can cost as much as
-//! the subvolume holds.
+//! Measures a btrfs storage. Its subvolumes have no size limit, so a snapshot can use as much space
+//! as the subvolume currently does.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

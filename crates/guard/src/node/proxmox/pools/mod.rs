@@ -119,7 +119,8 @@ fn wait_until_freed(storage: &Storage) -> Result<bool> {
             )?;
         }
         "btrfs" => {
-            // The first commit wakes the cleaner, and the second one frees what it has removed.
+            // The first commit wakes the btrfs cleaner thread, and the second frees the space that
+            // it has released.
             for subject in ["filesystem", "subvolume", "filesystem"] {
                 wait("btrfs", &[subject, "sync", option(storage, "path")?])?;
             }

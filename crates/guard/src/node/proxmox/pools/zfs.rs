@@ -14,8 +14,9 @@ pub fn pool_of(dataset: &str) -> &str {
     dataset.split_once('/').map_or(dataset, |(pool, _)| pool)
 }
 
-/// Parses the output of `zfs list`. `parent` is the storage's dataset. Both it and the pool get a
-/// gauge, because the dataset may have a quota and the pool holds other data.
+/// Parses the output of `zfs list`. `parent` is the storage's dataset. The capacities of both that
+/// dataset and the pool are reported, because the dataset may have a quota and the pool holds other
+/// data.
 fn parse(parent: &str, report: &str) -> Option<StorageUsage> {
     let mut usage = StorageUsage::default();
     for line in report.lines() {
