@@ -267,8 +267,8 @@ impl<'a> Unpacker<'a> {
         }
         // Drain the stream's last block, or the sender would fail with a broken pipe.
         io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
-        if let Some((sanitizer, container_dir)) = self.sanitizer.zip(self.open.first()) {
-            sanitizer.finish(container_dir, &mut self.stats)?;
+        if let Some((sanitizer, enclosing_dir)) = self.sanitizer.zip(self.open.first()) {
+            sanitizer.finish(enclosing_dir, &mut self.stats)?;
         }
         Ok(self.stats)
     }
