@@ -74,7 +74,7 @@ step "A name and its search-domain variants share one log line, and routine look
 inside 101 'curl -sS http://pkg.example.net/; dig -x 192.168.10.20; dig ct101; dig pkg.example.net.lan; dig own.example.net.example.org'
 log_shows 101 'allow 101 own.example.net.example.org$'
 ok agentguard log 101
-says 'allow 101 pkg.example.net$' 'pkg.example.net.lan +lan is taken for a search domain'
+says 'allow 101 pkg.example.net$' 'pkg.example.net.lan +lan is assumed to be a search domain'
 omits 'allow 101 pkg.example.net\.|pkg.example.net.example.org|arpa|lookup +ct101'
 ok agentguard explain 101 mcp-proxy.anthropic.com
 

@@ -44,7 +44,7 @@ git -C app tag agent/tag
 for refs in HEAD:main 'HEAD:agent/one HEAD:other' agent/tag :main; do
     read -ra refs <<<"$refs"
     git_in -C app push origin "${refs[@]}"
-    says 'remote rejected.*agentguard: it may push only to agent/\*'
+    says 'remote rejected.*agentguard: the secret may push only to agent/\*'
 done
 same "its branches" "$(branches_of me/app)" main
 git_in -C app push origin HEAD:agent/work

@@ -129,7 +129,7 @@ ok systemctl stop agentguard
 ok systemctl stop agentguard-proxy@101
 cannot_reach 101 internet 198.51.100.10:443
 ok agentguard status
-says 'its proxy is down' 'systemctl restart agentguard-proxy@101'
+says 'the proxy is down' 'systemctl restart agentguard-proxy@101'
 verify 1 101
 ok systemctl restart agentguard-proxy@101
 ok systemctl start agentguard

@@ -28,7 +28,7 @@ good=$(cat $policy_file)
 
 step "An emptied file keeps the last good rules, and is reported"
 : >$policy_file
-logged 'CT 101: it keeps its last good rules.*emptied or truncated'
+logged 'CT 101: the container keeps its last good rules.*emptied or truncated'
 log_shows 101 'policy .*truncated'
 mailed 'emptied or truncated'
 is_strict

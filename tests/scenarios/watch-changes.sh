@@ -73,7 +73,7 @@ eventually "the Notes name the door" grep -q '^#.*11434' /etc/pve/lxc/101.conf
 
 step "An invalid edit keeps the last good rules, and is reported"
 policy <<<"$defaults"$'\nalow = ["192.168.10.20"]'
-logged 'CT 101: it keeps its last good rules.*alow.*agentguard.toml:3'
+logged 'CT 101: the container keeps its last good rules.*alow.*agentguard.toml:3'
 log_shows 101 'policy .*last good rules'
 mailed 'last good rules'
 gets_through 101 lan_ollama

@@ -54,7 +54,7 @@ ip netns exec router nft delete table ip mute
 log_shows 102 'repair .*have been restored'
 
 step "Root receives a single mail for all of these repairs"
-mailed 'CT 101: its kernel rules were changed'
+mailed 'CT 101: the container.s kernel rules were changed'
 same "mails" "$(mails_sent)" 1
 
 step "A saved ruleset loads again"
