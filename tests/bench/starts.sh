@@ -3,6 +3,7 @@
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
+hook=/var/lib/vz/snippets/agentguard
 policy <<<$'[defaults]\nkeep = 1\n[container.102]\nsnapshots = "off"'
 declare -A vmids=([bare]=101 [guarded]=102 [snapshot]=103)
 for vmid in "${vmids[@]}"; do create "$vmid"; done
@@ -31,11 +32,11 @@ interleave 15 once bare guarded snapshot pct-snapshot
 # The difference between these two variants is small, so they need more rounds.
 interleave 20 once bare guarded
 
-ratio 'pct start, guarded against bare, ms' guarded bare '<= 1.05'
+ratio 'pct start, guarded against bare, ms' guarded bare '<= 1.03'
 calculate "$(median bare) + $(median pct-snapshot)" | sample both
 ratio 'with a snapshot and a prune, against bare + pct snapshot' snapshot both '<= 1'
 
-for _ in {1..25}; do timed pre-start agentguard 102 pre-start; done
-result 'pre-start without a snapshot, ms' "$(calculate "$(median pre-start)" 1)" '<= 50'
-/usr/bin/time --format %M --output /tmp/peak agentguard 102 pre-start
+for _ in {1..25}; do timed pre-start $hook 102 pre-start; done
+result 'pre-start without a snapshot, ms' "$(calculate "$(median pre-start)" 1)" '< 30'
+/usr/bin/time --format %M --output /tmp/peak $hook 102 pre-start
 result 'its peak memory, nft included, MiB' "$(calculate "$(cat /tmp/peak) / 1024" 1)" '< 20'

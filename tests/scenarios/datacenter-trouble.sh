@@ -33,7 +33,7 @@ step "Removing the package ends the trial"
 ok agentguard datacenter enable --timeout 600
 holds "the admin is cut off" not gets_in admin
 apt_get purge agentguard
-says 'switching it off again'
+says 'disabling the firewall again'
 await_revert
 apt_get install /root/agentguard.deb
 
