@@ -71,48 +71,57 @@ fn fix_in_snapshot(
     finding: &Finding,
 ) -> Fix {
     let name = rollback.name;
-    let mut fix = Fix::default();
+    // These steps are worded to stand alone.
+    let mut leading = Vec::new();
     if let Some(entry) = entry_of(snapshot, finding)
         && agentguard_plan::judge::stray_lines::can_delete(entry)
     {
-        fix = Fix::run(
+        leading = Fix::run(
             "delete it from the snapshot",
             fixes::delete_line(vmid, entry, Some(name)),
-        );
+        )
+        .steps;
     }
     let changes_policy = |step: &&FixStep| {
         step.commands
             .iter()
             .any(|command| command.starts_with(&["agentguard", "set"]))
     };
-    fix.steps.extend(
-        finding
-            .fix
-            .iter()
-            .flat_map(|fix| &fix.steps)
-            .filter(changes_policy)
-            .cloned(),
-    );
+    let mut original = finding.fix.iter().flat_map(|fix| &fix.steps);
+    leading.extend(original.next().filter(changes_policy).cloned());
+    // The later steps of a fix are already worded as alternatives, so they cannot come first.
+    let alternatives = original.filter(changes_policy).cloned();
+
     let mut commands = Vec::new();
     if rollback.under_ha {
         commands.push(command!["pct", "stop", vmid]);
         commands.push(command!["lxc-wait", "-n", vmid, "-s", "STOPPED", "-t", 180]);
     }
     commands.push(command!["pct", "rollback", vmid, name]);
-    fix = fix.and(Fix::run_all(
-        "roll back anyway, and correct it before a start",
-        commands,
-    ));
-    // Word the steps as alternatives, whichever position they had in the original fix.
-    for (index, step) in fix.steps.iter_mut().enumerate() {
-        let label = step.label.trim_start_matches("or ");
-        step.label = if index == 0 {
-            label.into()
-        } else {
-            format!("or {label}").trim_end().into()
-        };
+    let mut last = Fix::run_all("roll back anyway, and correct it before a start", commands).steps;
+    if leading.is_empty() {
+        leading.append(&mut last);
     }
-    fix
+    let mut leading = leading.into_iter();
+    let steps = leading
+        .next()
+        .into_iter()
+        .chain(leading.map(as_alternative))
+        .chain(alternatives)
+        .chain(last.into_iter().map(as_alternative));
+    Fix {
+        steps: steps.collect(),
+    }
+}
+
+/// Words a step as an alternative to the one before it.
+fn as_alternative(step: FixStep) -> FixStep {
+    let label = if step.label.is_empty() {
+        "or".into()
+    } else {
+        format!("or {}", step.label)
+    };
+    FixStep { label, ..step }
 }
 
 /// Returns the findings that would refuse a start after this rollback. If the container stays
@@ -189,6 +198,47 @@ mod tests {
         assert_eq!(
             judged(device, device, "", true),
             [(Id::Device, Severity::Refuse)]
+        );
+    }
+
+    #[test]
+    fn only_the_later_steps_of_a_fix_are_alternatives() {
+        let container = container(
+            &format!("{GUARDED}[old]\n{GUARDED}dev0: /dev/kvm\n"),
+            OWN_MARK,
+        );
+        let rollback = Rollback {
+            name: "old",
+            changes: &[],
+            restarts: false,
+            under_ha: false,
+        };
+        let labels =
+            |fix: Fix| -> Vec<_> { fix.steps.into_iter().map(|step| step.label).collect() };
+        let mut finding = judge(&node(""), &container, &start_facts(), &rollback).remove(0);
+        assert_eq!(
+            labels(finding.fix.take().unwrap()),
+            [
+                "delete it from the snapshot",
+                "or accept the risk",
+                "or roll back anyway, and correct it before a start"
+            ]
+        );
+
+        let waive = Fix::run("or waive it", command!["agentguard", "set", 101]);
+        let finding = finding.fix(Fix::from(command!["pct", "set", 101]).and(waive));
+        let fix = fix_in_snapshot(
+            container.vmid,
+            &rollback,
+            &ConfigSection::default(),
+            &finding,
+        );
+        assert_eq!(
+            labels(fix),
+            [
+                "roll back anyway, and correct it before a start",
+                "or waive it"
+            ]
         );
     }
 
