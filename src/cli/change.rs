@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use agentguard_admin::change::steps::{Operator, Steps};
 use agentguard_admin::change::summary::Summary;
+use agentguard_admin::platform::LocalNode;
 use agentguard_plan::model::finding::{Finding, Verdict, report};
 use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
@@ -133,7 +134,7 @@ pub fn execute<T>(
         mode,
         out,
     };
-    let mut steps = Steps::new(mode.dry_run, &terminal);
+    let mut steps = Steps::new(&LocalNode, mode.dry_run, &terminal);
     let result = work(&mut steps);
     terminal.spinner.finish_and_clear();
     Ok(ChangeOutcome {

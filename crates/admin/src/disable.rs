@@ -3,10 +3,7 @@
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use agentguard_guard::node::filter::records;
-use agentguard_guard::node::log::journal;
-use agentguard_guard::permit::LockedContainer;
-use agentguard_guard::{apply, gather};
+use agentguard_guard::held_lock::HeldLock;
 use agentguard_plan::command;
 use agentguard_plan::judge::facts::{Container, has_hookscript};
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
@@ -17,20 +14,21 @@ use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::fix::Fix;
 use agentguard_plan::policy::{MaskedPolicy, Policy};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
 
-use crate::change::lock::{require_changeable, take_command_lock};
+use crate::change::lock::require_changeable;
 use crate::change::section::{Edit, SectionEdit, keep_section_without_id};
 use crate::change::settings::{self, ConfigChanges};
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
 use crate::labels::{render, update_notes};
+use crate::platform::Platform;
 
 /// Returns the hookscript that the container had before it was guarded. Adds a warning and returns
 /// `None` if the policy file does not show this reliably.
-fn previous_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
+fn previous_hookscript(steps: &mut Steps<impl Platform>, container: &Container) -> Option<String> {
+    let platform = steps.platform;
     let vmid = container.vmid;
-    let file = files::read(POLICY_FILE);
+    let file = platform.policy_file();
     let masked = MaskedPolicy::of(
         file.as_ref()
             .ok()
@@ -69,13 +67,14 @@ fn previous_hookscript(steps: &mut Steps, container: &Container) -> Option<Strin
 /// Removes the container's rules and mark. Returns false if the container was quarantined in the
 /// meantime.
 fn remove_rules(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     vmid: Vmid,
     forget_chain: bool,
     was_guarded: bool,
 ) -> Result<bool> {
-    let locked = LockedContainer::take(vmid)?;
-    let container = gather::container(vmid)?;
+    let platform = steps.platform;
+    let locked = platform.lock_container(vmid)?;
+    let container = platform.container(vmid)?;
     if container.is_quarantined {
         return Ok(false);
     }
@@ -96,15 +95,15 @@ fn remove_rules(
     {
         keep_section_without_id(steps, &container);
     }
-    if was_guarded || container.is_guarded() || records::exists(vmid) {
+    if was_guarded || container.is_guarded() || platform.has_rules(vmid) {
         steps.run(
             format!(
                 "remove its rules from {} and from the kernel",
                 firewall_file(vmid)
             ),
             || {
-                apply::remove_guard(&locked)?;
-                journal::record(vmid, EventKind::Policy, "the guard was removed");
+                locked.remove_guard()?;
+                platform.log(vmid, EventKind::Policy, "the guard was removed");
                 Ok(())
             },
         )?;
@@ -127,11 +126,12 @@ impl Summary for DisableResult {
 }
 
 /// Removes the guard from a container and restores its previous hookscript.
-pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<DisableResult> {
+pub fn disable(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<DisableResult> {
+    let platform = steps.platform;
     let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
-    let _lock = take_command_lock(vmid)?;
-    let container = gather::container(vmid)?;
-    require_changeable(&container)?;
+    let _lock = platform.lock_command(vmid)?;
+    let container = platform.container(vmid)?;
+    require_changeable(platform, &container)?;
     if container.is_quarantined {
         bail!(quarantined());
     }

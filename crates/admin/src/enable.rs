@@ -5,13 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
-use agentguard_guard::node::filter::{inspect, records};
-use agentguard_guard::node::netlink::nftables::Nftables;
-use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::permit::{Facts, LockedContainer};
+use agentguard_guard::held_lock::HeldLock;
+use agentguard_guard::permit::Facts;
 use agentguard_guard::reconcile::reconcile;
-use agentguard_guard::warm_up::await_leases;
-use agentguard_guard::{apply, gather};
 use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Node, has_hookscript};
@@ -28,15 +24,14 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
 use crate::access::closed_ports;
-use crate::change::lock::{require_changeable, take_command_lock};
+use crate::change::lock::require_changeable;
 use crate::change::settings::{
     self, ConfigChanges, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
 };
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
-use crate::guest_network::gather as guest;
-use crate::host_firewall::nat;
 use crate::labels::{add_to_notes, render};
+use crate::platform::Platform;
 use crate::set::{self, SectionChange};
 use crate::snapshots;
 
@@ -72,7 +67,11 @@ impl Summary for EnableResult {
 }
 
 /// Returns the config changes that `pct set` must make to guard the container.
-fn changes(steps: &mut Steps, node: &Node, section: &ConfigSection) -> ConfigChanges {
+fn changes(
+    steps: &mut Steps<impl Platform>,
+    node: &Node,
+    section: &ConfigSection,
+) -> ConfigChanges {
     let mut changes = ConfigChanges::new();
     if !has_hookscript(section) {
         changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
@@ -90,17 +89,14 @@ fn changes(steps: &mut Steps, node: &Node, section: &ConfigSection) -> ConfigCha
     changes
 }
 
-fn is_plan_loaded(plan: &NetworkPlan) -> Result<bool> {
-    match records::running(plan.vmid) {
-        Some(record) if record.plan == *plan => inspect::is_active(&mut Nftables::open()?, &record),
-        _ => Ok(false),
-    }
-}
-
 /// Performs the steps that do not need `pct`. Returns the remaining config changes and the plan, or
 /// `None` if the container is refused.
-fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, NetworkPlan)>> {
-    let locked = LockedContainer::take(vmid)?;
+fn confine(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+) -> Result<Option<(ConfigChanges, NetworkPlan)>> {
+    let platform = steps.platform;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?;
     let container = facts.container();
     let changes = changes(steps, facts.node(), &container.config.current);
@@ -112,7 +108,10 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, Netwo
             .and_modify(|entry| entry.value = value.clone().unwrap_or_default());
     }
     // Ignore the container's veths, because `pct set` is about to reconnect them.
-    let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
+    let process = locked
+        .init()
+        .map(|init| platform.inspect_init(vmid, init))
+        .transpose()?;
     let process = process.map(|process| InitProcess {
         outside: Vec::new(),
         ..process
@@ -127,15 +126,15 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, Netwo
     let script = hookscript_to_keep(&container.config.current, permit.identity())?;
 
     let plan = permit.approved().network().clone();
-    if locked.init.is_some() && !is_plan_loaded(&plan)? {
-        if let Some(init) = locked.init
+    if locked.init().is_some() && !platform.is_plan_loaded(&plan)? {
+        if let Some(init) = locked.init()
             && container.active_rules.is_none()
         {
             steps
                 .findings
-                .extend(closed_ports(&plan, &guest::listening_ports(init)));
+                .extend(closed_ports(&plan, &platform.listening_ports(init)));
         }
-        steps.run("confine it now", || apply::enforce(&permit))?;
+        steps.run("confine it now", || HeldLock::enforce(&permit))?;
     }
     let old = container.firewall.as_deref();
     if permit
@@ -144,7 +143,7 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, Netwo
         .is_some_and(|mark| old != Some(&with_guard(old, &plan, mark)))
     {
         steps.run(format!("write {}", firewall_file(vmid)), || {
-            apply::write_firewall(&permit)
+            HeldLock::write_firewall(&permit)
         })?;
     }
     if let Some(script) = script {
@@ -154,9 +153,13 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, Netwo
 }
 
 /// Takes the base snapshot if the container needs one, and returns its name.
-fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<Option<&'static str>> {
-    let node = gather::node()?;
-    let container = gather::container(vmid)?;
+fn take_first_snapshot(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+) -> Result<Option<&'static str>> {
+    let platform = steps.platform;
+    let node = platform.node()?;
+    let container = platform.container(vmid)?;
     let identity = Identity::of(&container, &node.policy);
     if container.is_template() {
         let mut message =
@@ -231,11 +234,22 @@ fn set_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
 
 /// Guards an existing container, optionally with a profile.
 pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<EnableResult> {
-    let _lock = take_command_lock(vmid)?;
+    let set_profile = profile.map(|name| move |steps: &mut Steps| set_profile(steps, vmid, name));
+    attach_guard(steps, vmid, set_profile)
+}
 
-    let before = gather::container(vmid)?;
-    require_changeable(&before)?;
-    let refusal = |steps: &Steps| {
+/// Guards the container. `set_profile` runs before any rules are loaded, and returns false to refuse.
+pub(crate) fn attach_guard<P: Platform>(
+    steps: &mut Steps<P>,
+    vmid: Vmid,
+    set_profile: Option<impl FnOnce(&mut Steps<P>) -> Result<bool>>,
+) -> Result<EnableResult> {
+    let platform = steps.platform;
+    let _lock = platform.lock_command(vmid)?;
+
+    let before = platform.container(vmid)?;
+    require_changeable(platform, &before)?;
+    let refusal = |steps: &Steps<P>| {
         Ok(EnableResult {
             vmid,
             snapshot: None,
@@ -244,37 +258,35 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<En
             },
         })
     };
-    if let Some(name) = profile
-        && !set_profile(steps, vmid, name)?
+    let has_profile = set_profile.is_some();
+    if let Some(set_profile) = set_profile
+        && !set_profile(steps)?
     {
         return refusal(steps);
     }
     let Some((changes, mut plan)) = confine(steps, vmid)? else {
         return refusal(steps);
     };
-    let policy = policy_store::policy();
+    let policy = platform.policy();
     let is_bound_to_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
-    if (profile.is_some() || is_bound_to_hostname)
-        && !steps.dry_run
-        && policy.section_id(vmid).is_none()
+    if (has_profile || is_bound_to_hostname) && !steps.dry_run && policy.section_id(vmid).is_none()
     {
         // The container has only just received its id, so bind the section to it now.
         set::write(
             steps,
-            &Facts::gather(&LockedContainer::take(vmid)?)?,
+            &Facts::gather(&platform.lock_container(vmid)?)?,
             &SectionChange::Adopt,
         )?;
     }
     settings::set(steps, vmid, &changes)?;
     add_to_notes(steps, vmid);
     let snapshot = take_first_snapshot(steps, vmid)?;
-    let section = gather::container(vmid)?.config.next_start();
-    steps.findings.extend(broken_nat(
-        &gather::node()?,
-        vmid,
-        &section,
-        nat::needs_conntrack_zone,
-    ));
+    let section = platform.container(vmid)?.config.next_start();
+    steps
+        .findings
+        .extend(broken_nat(&platform.node()?, vmid, &section, || {
+            platform.nat_needs_conntrack_zone()
+        }));
     if !steps.dry_run {
         plan = check_result(steps, vmid)?;
     }
@@ -287,26 +299,27 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<En
 
 /// Reports anything that would still keep the container offline or prevent its next start. Returns
 /// the active plan.
-fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
-    let locked = LockedContainer::take(vmid)?;
+fn check_result(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<NetworkPlan> {
+    let platform = steps.platform;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?;
     // The container may have started in the meantime, and `pct set` has reconnected its NICs.
     let plan = reconcile(&facts, &[])?.plan;
-    policy_store::record_history()?;
+    platform.record_policy_history()?;
     let node = facts.node().clone();
     let container = facts.container().clone();
-    let init = locked.init;
+    let init = locked.init();
     drop(locked);
 
     if let Some(init) = init
-        && !await_leases(&plan, init, Duration::from_secs(5))?
+        && !platform.await_leases(&plan, init, Duration::from_secs(5))?
     {
         let message = "no DHCP server confirmed its address, so it is offline until its next lease";
         steps
             .findings
             .push(Finding::warn(Id::NoLease, message).fix(command!["pct", "reboot", vmid]));
     }
-    let start = gather::start_facts(&node, &container);
+    let start = platform.start_facts(&node, &container);
     for finding in
         Assessment::of_start(&node, &container, &container.config.next_start(), &start).findings
     {

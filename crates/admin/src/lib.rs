@@ -15,12 +15,15 @@ pub mod hostname;
 pub mod labels;
 pub mod log;
 pub mod migration;
+pub mod platform;
 pub mod quarantine;
 pub mod rollback;
 pub mod secret;
 pub mod set;
 pub mod snapshots;
 pub mod status;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 pub mod verify;

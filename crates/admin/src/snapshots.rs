@@ -4,11 +4,8 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use agentguard_guard::free_space;
 use agentguard_guard::gather;
-use agentguard_guard::node::log::journal;
-use agentguard_guard::node::proxmox::pct::{option, pct};
-use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_guard::node::proxmox::pct::option;
 use agentguard_plan::command;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::free_space::SpaceShortage;
@@ -23,16 +20,16 @@ use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::{count, join};
 use agentguard_pve::id::Vmid;
 
-use crate::change::lock::{require_changeable, take_command_lock};
+use crate::change::lock::require_changeable;
 use crate::change::section::keep_section_without_id;
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
-use crate::quarantine::freeze::freeze_if_quarantined;
+use crate::platform::Platform;
 
 /// Takes a snapshot. A quarantined container is frozen again afterwards, because Proxmox thaws it.
-pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
-    let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
-    let taken = pct(
+pub(super) fn create(platform: &impl Platform, vmid: Vmid, name: &str, text: &str) -> Result<()> {
+    let identity = Identity::of(&platform.container(vmid)?, &platform.policy());
+    let taken = platform.pct(
         "snapshot",
         vmid,
         &[
@@ -40,14 +37,19 @@ pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
             &option("description", description(text, identity.known_id())),
         ],
     );
-    let frozen = freeze_if_quarantined(vmid);
+    let frozen = platform.freeze_if_quarantined(vmid);
     taken?;
-    journal::claim(&identity);
-    journal::record(vmid, EventKind::Snapshot, &format!("took snapshot {name}"));
+    platform.claim_log(&identity);
+    platform.log(vmid, EventKind::Snapshot, &format!("took snapshot {name}"));
     frozen
 }
 
-pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
+pub(super) fn delete(
+    steps: &mut Steps<impl Platform>,
+    container: &Container,
+    name: &str,
+) -> Result<()> {
+    let platform = steps.platform;
     // An incomplete snapshot can only be deleted with `--force`.
     let force = container
         .config
@@ -55,12 +57,12 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
         .get(name)
         .is_some_and(|snapshot| !is_complete(snapshot));
     steps.run(format!("delete snapshot {name}"), || {
-        pct(
+        platform.pct(
             "delsnapshot",
             container.vmid,
             &[name, &option("force", u8::from(force))],
         )?;
-        journal::record(
+        platform.log(
             container.vmid,
             EventKind::Snapshot,
             &format!("deleted snapshot {name}"),
@@ -73,29 +75,30 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
 /// Frees space by deleting the oldest automatic snapshots, as a start would. Returns the remaining
 /// shortage, if any.
 pub(super) fn reclaim_space(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     container: &Container,
 ) -> Result<Option<SpaceShortage>> {
+    let platform = steps.platform;
     let before = steps.done.len();
-    let shortage =
-        free_space::reclaim_space(&container.config, &pmxcfs::storages()?, &[], |name| {
-            delete(steps, container, name)?;
-            Ok(!steps.dry_run)
-        })?;
+    let shortage = platform.reclaim_space(&container.config, |name| {
+        delete(steps, container, name)?;
+        Ok(!steps.dry_run)
+    })?;
     // A dry run cannot know how much space the deletions would free.
     let is_unknown = steps.dry_run && steps.done.len() > before;
     Ok(if is_unknown { None } else { shortage })
 }
 
 /// Takes the base snapshot, replacing any existing one.
-pub fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
+pub fn take_base(steps: &mut Steps<impl Platform>, container: &Container) -> Result<()> {
+    let platform = steps.platform;
     if container.config.snapshots.contains_key(BASE) {
         delete(steps, container, BASE)?;
     }
 
     steps
         .run(format!("take snapshot {BASE}"), || {
-            create(container.vmid, BASE, BASE_DESCRIPTION)
+            create(platform, container.vmid, BASE, BASE_DESCRIPTION)
         })
         .map(drop)
 }
@@ -121,14 +124,15 @@ impl Summary for SnapshotResult {
 
 /// Takes a manual snapshot or, with `as_base`, makes the current state the base.
 pub fn snapshot(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     vmid: Vmid,
     as_base: bool,
     text: Option<&str>,
 ) -> Result<SnapshotResult> {
-    let _lock = take_command_lock(vmid)?;
-    let container = gather::guarded_container(vmid)?;
-    require_changeable(&container)?;
+    let platform = steps.platform;
+    let _lock = platform.lock_command(vmid)?;
+    let container = platform.guarded_container(vmid)?;
+    require_changeable(platform, &container)?;
     if container.is_quarantined {
         bail!(
             "CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}"
@@ -139,15 +143,15 @@ pub fn snapshot(
     }
     let section = &container.config.current;
     if let Some((_, reason, fix)) =
-        unsupported_mount(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
+        unsupported_mount(vmid, section, &platform.node_name()?, &platform.storages()?)
     {
         bail!("CT {vmid} cannot be snapshotted: {reason}; {fix}");
     }
     let name = unused_name(MANUAL, &container.config, OffsetDateTime::now_utc());
     let text = text.unwrap_or("taken by hand");
-    let take = |steps: &mut Steps| {
+    let take = |steps: &mut Steps<_>| {
         steps.run(format!("take snapshot {name}"), || {
-            create(vmid, &name, text)
+            create(platform, vmid, &name, text)
         })
     };
     let replaces = as_base && container.config.snapshots.contains_key(BASE);
@@ -210,10 +214,11 @@ pub(super) fn deletion_fix(vmid: Vmid, names: &[&String]) -> Fix {
 }
 
 /// Deletes agentguard's deletable snapshots after confirmation, and warns about any that remain.
-pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<ClearResult> {
-    let _lock = take_command_lock(vmid)?;
-    let container = gather::container(vmid)?;
-    require_changeable(&container)?;
+pub fn clear(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<ClearResult> {
+    let platform = steps.platform;
+    let _lock = platform.lock_command(vmid)?;
+    let container = platform.container(vmid)?;
+    require_changeable(platform, &container)?;
     let (deletable, kept): (Vec<_>, Vec<_>) = container
         .config
         .snapshots

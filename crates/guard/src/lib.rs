@@ -9,6 +9,7 @@ pub mod free_space;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod gather;
+pub mod held_lock;
 pub mod lifecycle;
 pub mod node;
 pub mod permit;

@@ -18,6 +18,7 @@ use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 use crate::gather;
+use crate::held_lock::HeldLock;
 use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::{self, Init};
 use crate::node::filter::records;
@@ -70,44 +71,27 @@ fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
 }
 
 /// The facts about the node and a container, read while holding the container's lock.
-pub struct Facts<'lock> {
-    locked: &'lock LockedContainer,
+pub struct Facts<'lock, L = LockedContainer> {
+    locked: &'lock L,
     node: Node,
     container: Container,
 }
 
 /// An approved plan, and the lock under which it was evaluated. Required to apply the plan.
-pub struct Permit<'lock> {
-    locked: &'lock LockedContainer,
+pub struct Permit<'lock, L = LockedContainer> {
+    locked: &'lock L,
     approved: Approved,
     identity: Identity,
 }
 
-impl<'lock> Facts<'lock> {
-    pub fn gather(locked: &'lock LockedContainer) -> Result<Self> {
-        let container = gather::container(locked.lock.vmid)?;
+impl<'lock, L: HeldLock> Facts<'lock, L> {
+    pub fn gather(locked: &'lock L) -> Result<Self> {
+        let container = locked.gather_container()?;
         Ok(Self {
             locked,
-            node: gather::node()?,
+            node: locked.gather_node()?,
             container,
         })
-    }
-
-    /// Like [`Self::gather`], but reuses the node's facts, which the service reads once for many
-    /// containers. Returns `None` if the policy file has changed since then.
-    pub fn gather_with_node(
-        locked: &'lock LockedContainer,
-        node: &Node,
-        policy: &PolicyFile,
-    ) -> Result<Option<Self>> {
-        if PolicyFile::read() != *policy {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            locked,
-            node: node.clone(),
-            container: gather::container(locked.lock.vmid)?,
-        }))
     }
 
     pub fn node(&self) -> &Node {
@@ -137,7 +121,7 @@ impl<'lock> Facts<'lock> {
         self
     }
 
-    fn permit(&self, approved: Approved) -> Permit<'lock> {
+    fn permit(&self, approved: Approved) -> Permit<'lock, L> {
         let mut identity = self.identity();
         identity.is_known = approved.id().is_some();
         Permit {
@@ -147,16 +131,9 @@ impl<'lock> Facts<'lock> {
         }
     }
 
-    /// Evaluates a start in `pre-start`. Returns no permit if the start is refused.
-    pub fn judge_start(&self) -> (Vec<Finding>, Option<Permit<'lock>>) {
-        let start = gather::start_facts(&self.node, &self.container);
-        let (findings, approved) = approve::start(&self.node, &self.container, &start);
-        (findings, approved.map(|approved| self.permit(approved)))
-    }
-
     /// Evaluates a start in `start-host`, including the actual process. Returns no permit if the
     /// start is refused.
-    pub fn judge_boot(&self, process: &InitProcess) -> (Vec<Finding>, Option<Permit<'lock>>) {
+    pub fn judge_boot(&self, process: &InitProcess) -> (Vec<Finding>, Option<Permit<'lock, L>>) {
         let (findings, approved) = approve::boot(&self.node, &self.container, process);
         (findings, approved.map(|approved| self.permit(approved)))
     }
@@ -166,7 +143,7 @@ impl<'lock> Facts<'lock> {
         &self,
         attached: ConfigSection,
         process: Option<&InitProcess>,
-    ) -> (Vec<Finding>, Option<Permit<'lock>>) {
+    ) -> (Vec<Finding>, Option<Permit<'lock, L>>) {
         let mut container = self.container.clone();
         container.config.current = attached;
         let (findings, approved) = approve::enable(&self.node, &container, process);
@@ -175,25 +152,51 @@ impl<'lock> Facts<'lock> {
 
     /// Returns a permit for a command that is about to write the container's id into its policy
     /// section.
-    pub fn judge_id_assignment(&self) -> Permit<'lock> {
+    pub fn judge_id_assignment(&self) -> Permit<'lock, L> {
         self.permit(approve::assign_id(&self.node, &self.container))
     }
 
     /// Returns a permit that only assigns an id to a copy, so its first start is still checked.
-    pub fn judge_id_assignment_only(&self) -> Permit<'lock> {
+    pub fn judge_id_assignment_only(&self) -> Permit<'lock, L> {
         self.permit(approve::assign_id_only(&self.node, &self.container))
     }
 
     /// Evaluates a change between starts. Always returns a permit, which keeps the last good rules
     /// if the new plan is invalid.
-    pub fn judge_change(&self, revoked: &[AccessEntry]) -> (Vec<Finding>, Permit<'lock>) {
+    pub fn judge_change(&self, revoked: &[AccessEntry]) -> (Vec<Finding>, Permit<'lock, L>) {
         let (findings, approved) = approve::change(&self.node, &self.container, revoked);
         (findings, self.permit(approved))
     }
 }
 
-impl Permit<'_> {
-    pub fn locked(&self) -> &LockedContainer {
+impl<'lock> Facts<'lock> {
+    /// Like [`Self::gather`], but reuses the node's facts, which the service reads once for many
+    /// containers. Returns `None` if the policy file has changed since then.
+    pub fn gather_with_node(
+        locked: &'lock LockedContainer,
+        node: &Node,
+        policy: &PolicyFile,
+    ) -> Result<Option<Self>> {
+        if PolicyFile::read() != *policy {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            locked,
+            node: node.clone(),
+            container: gather::container(locked.lock.vmid)?,
+        }))
+    }
+
+    /// Evaluates a start in `pre-start`. Returns no permit if the start is refused.
+    pub fn judge_start(&self) -> (Vec<Finding>, Option<Permit<'lock>>) {
+        let start = gather::start_facts(&self.node, &self.container);
+        let (findings, approved) = approve::start(&self.node, &self.container, &start);
+        (findings, approved.map(|approved| self.permit(approved)))
+    }
+}
+
+impl<L> Permit<'_, L> {
+    pub fn locked(&self) -> &L {
         self.locked
     }
 

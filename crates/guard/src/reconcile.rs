@@ -10,9 +10,10 @@ use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
 
+use crate::gather;
+use crate::held_lock::HeldLock;
 use crate::node::container::quarantine_flag;
 use crate::permit::{Facts, LockedContainer};
-use crate::{apply, gather};
 
 /// The result of [`reconcile`].
 pub struct Reconciled {
@@ -24,10 +25,10 @@ pub struct Reconciled {
 
 /// Evaluates the facts and applies the plan to the kernel and `VMID.fw`. The `revoked` entries are
 /// blocked even if the policy cannot be trusted.
-pub fn reconcile(facts: &Facts, revoked: &[AccessEntry]) -> Result<Reconciled> {
+pub fn reconcile(facts: &Facts<impl HeldLock>, revoked: &[AccessEntry]) -> Result<Reconciled> {
     let (findings, permit) = facts.judge_change(revoked);
-    apply::enforce(&permit)?;
-    apply::write_firewall(&permit)?;
+    HeldLock::enforce(&permit)?;
+    HeldLock::write_firewall(&permit)?;
     Ok(Reconciled {
         plan: permit.approved().network().clone(),
         findings,

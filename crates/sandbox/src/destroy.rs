@@ -3,12 +3,10 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use agentguard_admin::change::lock::{require_changeable, take_command_lock};
+use agentguard_admin::change::lock::require_changeable;
 use agentguard_admin::change::section::drop_section;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::change::summary::Summary;
-use agentguard_guard::gather;
-use agentguard_guard::node::proxmox::{ha, policy_store};
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::{Identity, SectionOwner, known_ids};
 use agentguard_plan::model::text::{count, display_path, join};
@@ -16,18 +14,17 @@ use agentguard_pve::id::Vmid;
 
 use crate::copies::method::dependants;
 use crate::copies::remove::{destroy_with_rules, remove_old_templates};
-use crate::run::driver::recover;
+use crate::platform::SandboxPlatform;
 use crate::run::record::RunRecord;
-use crate::run::store;
 
 /// Returns the container, or fails if it must not be destroyed.
-fn destroyable(vmid: Vmid) -> Result<Container> {
-    let container = gather::container(vmid)?;
+fn destroyable(platform: &impl SandboxPlatform, vmid: Vmid) -> Result<Container> {
+    let container = platform.container(vmid)?;
     ensure!(
         container.is_guarded(),
         "CT {vmid} is not guarded, so agentguard leaves it alone; use: pct destroy {vmid}"
     );
-    require_changeable(&container)?;
+    require_changeable(platform, &container)?;
     ensure!(
         !container.is_quarantined,
         "CT {vmid} is quarantined; first run: agentguard release {vmid}"
@@ -38,10 +35,10 @@ fn destroyable(vmid: Vmid) -> Result<Container> {
         "CT {vmid} is protected; first run: pct set {vmid} --protection 0"
     );
     ensure!(
-        ha::resource(vmid)?.is_none(),
+        platform.ha_resource(vmid)?.is_none(),
         "HA manages CT {vmid}; first run: ha-manager remove ct:{vmid}"
     );
-    let linked = dependants(config, &gather::all_configs()?);
+    let linked = dependants(config, &platform.all_configs()?);
     ensure!(
         linked.is_empty(),
         "these containers are linked to CT {vmid}; destroy them first: {}",
@@ -80,11 +77,13 @@ impl Summary for DestroyResult {
 }
 
 /// Destroys a guarded container after confirmation, and removes its rules and policy section.
-pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<DestroyResult> {
-    let lock = take_command_lock(vmid)?;
-    let container = destroyable(vmid)?;
+pub fn destroy<P: SandboxPlatform>(steps: &mut Steps<P>, vmid: Vmid) -> Result<DestroyResult> {
+    let platform = steps.platform;
+    let lock = platform.lock_command(vmid)?;
+    let container = destroyable(platform, vmid)?;
     let ids = known_ids(&container);
-    let run = store::open()
+    let run = platform
+        .open_runs()
         .into_iter()
         .find(|run| run.copy.as_ref().is_some_and(|copy| ids.contains(&copy.id)));
     let config = container.config;
@@ -95,19 +94,21 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<DestroyResult> {
         count(config.snapshots.len() as u64, "snapshot")
     ))?;
     // Check again, because the confirmation may have taken minutes.
-    let container = destroyable(vmid)?;
+    let container = destroyable(platform, vmid)?;
     ensure!(
         known_ids(&container).first() == ids.first(),
         "CT {vmid} has been replaced meanwhile; nothing was done"
     );
-    let owner = Identity::of(&container, &policy_store::policy()).owner;
-    steps.run(format!("destroy CT {vmid}"), || destroy_with_rules(vmid))?;
+    let owner = Identity::of(&container, &platform.policy()).owner;
+    steps.run(format!("destroy CT {vmid}"), || {
+        destroy_with_rules(platform, vmid)
+    })?;
     if owner == SectionOwner::This {
         drop_section(steps, vmid)?;
     }
     drop(lock);
     if let Some(run) = run.filter(|_| !steps.dry_run) {
-        recover(steps, &run)?;
+        P::recover_run(steps, &run)?;
     }
     remove_old_templates(steps)?;
     Ok(DestroyResult { vmid })

@@ -8,6 +8,9 @@ pub mod destroy;
 pub mod diff;
 pub mod exec;
 pub mod new_vmid;
+pub mod platform;
 pub mod policy;
 pub mod reap;
 pub mod run;
+#[cfg(test)]
+mod tests;

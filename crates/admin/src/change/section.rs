@@ -2,8 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 
-use agentguard_guard::apply;
-use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::held_lock::HeldLock;
 use agentguard_guard::permit::Facts;
 use agentguard_plan::command;
 use agentguard_plan::judge::facts::Container;
@@ -17,9 +16,9 @@ use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join_commas;
 use agentguard_plan::policy::{Editor, EffectivePolicy, MaskedPolicy, Policy, TrackedPolicy};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
 
 use super::steps::Steps;
+use crate::platform::Platform;
 
 /// One change to a section. It receives the container's policy with all preceding changes applied.
 pub type Edit<'a> = Box<dyn Fn(&mut Editor, &EffectivePolicy) -> Result<(), String> + 'a>;
@@ -135,12 +134,13 @@ impl<'a> SectionEdit<'a> {
     /// resulting policy file.
     pub fn run(
         &self,
-        steps: &mut Steps,
+        steps: &mut Steps<impl Platform>,
         what: &str,
         prepare: impl FnOnce() -> Result<()>,
     ) -> Result<TrackedPolicy> {
+        let platform = steps.platform;
         let change = |policy: &TrackedPolicy| policy.edit(|file| self.applied_to(file));
-        let old = policy_store::read()?;
+        let old = platform.tracked_policy()?;
         let new = change(&old)?;
         if new != old {
             let replacing = if self.replaces {
@@ -150,7 +150,7 @@ impl<'a> SectionEdit<'a> {
             };
             steps.run(format!("{what} in {POLICY_FILE}{replacing}"), || {
                 prepare()?;
-                policy_store::update(change)
+                platform.update_policy(change)
             })?;
         }
         Ok(new)
@@ -162,8 +162,8 @@ impl<'a> SectionEdit<'a> {
 ///
 /// Consumes `facts`, because they contain the old policy.
 pub fn edit_section(
-    steps: &mut Steps,
-    facts: Facts,
+    steps: &mut Steps<impl Platform>,
+    facts: Facts<impl HeldLock>,
     what: &str,
     purpose: EditPurpose,
     edits: Vec<Edit>,
@@ -182,7 +182,7 @@ pub fn edit_section(
         if facts.identity().is_known {
             Ok(())
         } else {
-            apply::write_firewall(&permit)
+            HeldLock::write_firewall(&permit)
         }
     };
     let inherited = identity.inherited.clone();
@@ -217,10 +217,11 @@ pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<()
 
 /// Rebinds the section to the hostname before the last record of the container's id is removed.
 /// Otherwise the section would be mistaken for that of an earlier container.
-pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
+pub fn keep_section_without_id(steps: &mut Steps<impl Platform>, container: &Container) {
+    let platform = steps.platform;
     let vmid = container.vmid;
     let mut rebind = || {
-        let masked = MaskedPolicy::of(&files::read(POLICY_FILE)?.unwrap_or_default());
+        let masked = MaskedPolicy::of(&platform.policy_file()?.unwrap_or_default());
         ensure!(!masked.hides(vmid), "it is not valid TOML");
         let policy = Policy::parse(&masked.readable);
         let identity = Identity::of(container, &policy);
@@ -277,7 +278,7 @@ pub fn remove_section<'a>() -> Edit<'a> {
 }
 
 /// Removes the container's section from the policy file. Returns the resulting policy.
-pub fn drop_section(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
+pub fn drop_section(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<Policy> {
     let edit = SectionEdit::unbound(vmid, remove_section());
     Ok(edit
         .run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?

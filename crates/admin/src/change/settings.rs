@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, bail};
 
 use agentguard_guard::gather;
-use agentguard_guard::node::proxmox::pct;
+use agentguard_guard::held_lock::HeldLock;
 use agentguard_guard::permit::Facts;
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::health;
@@ -20,14 +20,22 @@ use agentguard_pve::id::Vmid;
 use super::section::{Edit, EditPurpose, edit_section};
 use super::steps::Steps;
 use crate::host_firewall::nat;
+use crate::platform::Platform;
 
 /// Config keys and their new values. `None` deletes the key.
 pub type ConfigChanges = Vec<(String, Option<String>)>;
 
 /// Returns whether `firewall=1` on a NIC on this bridge would break the node's NAT, and adds a note
 /// if so.
-pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
-    let breaks = is_routed(bridge, gateway, &node.environment) && nat::needs_conntrack_zone();
+pub fn breaks_nat(
+    steps: &mut Steps<impl Platform>,
+    node: &Node,
+    bridge: &str,
+    gateway: Option<Ipv4Addr>,
+) -> bool {
+    let platform = steps.platform;
+    let breaks =
+        is_routed(bridge, gateway, &node.environment) && platform.nat_needs_conntrack_zone();
     if breaks {
         let message =
             format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
@@ -63,7 +71,8 @@ pub fn broken_nat(
 }
 
 /// Applies the changes with `pct set`, as one step.
-pub fn set(steps: &mut Steps, vmid: Vmid, changes: &ConfigChanges) -> Result<()> {
+pub fn set(steps: &mut Steps<impl Platform>, vmid: Vmid, changes: &ConfigChanges) -> Result<()> {
+    let platform = steps.platform;
     let describe = |(key, value): &(String, Option<String>)| match value {
         Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
         Some(value) => format!("{key} to {value}"),
@@ -71,7 +80,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, changes: &ConfigChanges) -> Result<()>
     };
     if !changes.is_empty() {
         let what = changes.iter().map(describe).collect::<Vec<_>>().join(", ");
-        steps.run(format!("set {what}"), || pct::set(vmid, changes))?;
+        steps.run(format!("set {what}"), || platform.set_config(vmid, changes))?;
     }
     Ok(())
 }
@@ -97,7 +106,11 @@ pub fn hookscript_to_keep(section: &ConfigSection, identity: &Identity) -> Resul
 }
 
 /// Saves `script` as `chain` in the container's policy section.
-pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<()> {
+pub fn keep_hookscript(
+    steps: &mut Steps<impl Platform>,
+    facts: Facts<impl HeldLock>,
+    script: &str,
+) -> Result<()> {
     let edit: Edit = Box::new(|editor, _| editor.set("chain", script));
     edit_section(
         steps,

@@ -6,6 +6,8 @@ use anyhow::{Result, anyhow};
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::fix::Fix;
 
+use crate::platform::LocalNode;
+
 /// The user interface of a command: the person at the terminal, or the flags that answer for them.
 pub trait Operator {
     fn show_progress(&self, what: &str);
@@ -29,7 +31,9 @@ impl Operator for Unattended {
 }
 
 /// Runs the steps of a command, and collects its findings.
-pub struct Steps<'a> {
+pub struct Steps<'a, P = LocalNode> {
+    /// The node that the command reads and changes.
+    pub platform: &'a P,
     pub dry_run: bool,
     operator: &'a dyn Operator,
     /// The steps that were done, or would be in a dry run. Each is an imperative, such as "take
@@ -39,19 +43,22 @@ pub struct Steps<'a> {
     pub findings: Vec<Finding>,
 }
 
-impl<'a> Steps<'a> {
-    pub fn new(dry_run: bool, operator: &'a dyn Operator) -> Self {
+impl Steps<'_> {
+    /// Returns steps for work on the local node whose details are not shown.
+    pub fn silent() -> Self {
+        Self::new(&LocalNode, false, &Unattended)
+    }
+}
+
+impl<'a, P> Steps<'a, P> {
+    pub fn new(platform: &'a P, dry_run: bool, operator: &'a dyn Operator) -> Self {
         Self {
+            platform,
             dry_run,
             operator,
             done: Vec::new(),
             findings: Vec::new(),
         }
-    }
-
-    /// Returns steps for work whose details are not shown.
-    pub fn silent() -> Self {
-        Self::new(false, &Unattended)
     }
 
     fn finish(&mut self, what: String) {

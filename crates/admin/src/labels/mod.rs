@@ -3,19 +3,15 @@
 
 pub mod render;
 
-use std::time::Duration;
+use anyhow::{Result, ensure};
 
-use anyhow::{Context, Result, ensure};
-
-use agentguard_guard::gather;
-use agentguard_guard::node::proxmox::pct;
-use agentguard_guard::state::{Lock, LockGuard};
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_pve::id::Vmid;
 
 use crate::change::lock::require_changeable;
 use crate::change::steps::Steps;
+use crate::platform::{LocalNode, Platform};
 
 /// What to do if the Notes have no block.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,26 +54,18 @@ pub fn has_stale_block(node: &Node, container: &Container) -> bool {
     matches!(
         updated_notes(node, container, IfMissing::Leave),
         Ok(Some(_))
-    ) && require_changeable(container).is_ok()
+    ) && require_changeable(&LocalNode, container).is_ok()
 }
 
-/// Takes the lock for writing Notes. The container's lock would risk a deadlock: `pct` may wait for
-/// a start that is waiting for that lock.
-fn lock_notes() -> Result<LockGuard> {
-    Lock::Notes
-        .take(Duration::from_secs(60))?
-        .context("another agentguard is writing Notes")
-}
-
-pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {
-    let _lock = lock_notes()?;
-    let notes = String::from_utf8(gather::container(vmid)?.config.current.notes)?;
+pub fn remove_line_from_notes(platform: &impl Platform, vmid: Vmid, unwanted: &str) -> Result<()> {
+    let _lock = platform.lock_notes()?;
+    let notes = String::from_utf8(platform.container(vmid)?.config.current.notes)?;
     let rest: String = notes
         .split_inclusive('\n')
         .filter(|line| line.trim() != unwanted)
         .collect();
     let rest = rest.trim_start_matches('\n');
-    pct::set(
+    platform.set_config(
         vmid,
         &[(
             "description".into(),
@@ -86,14 +74,14 @@ pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {
     )
 }
 
-fn write(vmid: Vmid, missing: IfMissing) -> Result<()> {
-    let _lock = lock_notes()?;
-    let container = gather::container(vmid)?;
-    let Some(notes) = updated_notes(&gather::node()?, &container, missing)? else {
+fn write(platform: &impl Platform, vmid: Vmid, missing: IfMissing) -> Result<()> {
+    let _lock = platform.lock_notes()?;
+    let container = platform.container(vmid)?;
+    let Some(notes) = updated_notes(&platform.node()?, &container, missing)? else {
         return Ok(());
     };
-    require_changeable(&container)?;
-    pct::set(
+    require_changeable(platform, &container)?;
+    platform.set_config(
         vmid,
         &[(
             "description".into(),
@@ -104,32 +92,33 @@ fn write(vmid: Vmid, missing: IfMissing) -> Result<()> {
 
 /// Updates an existing block without reporting a step. Used by the service.
 pub fn refresh_notes(vmid: Vmid) -> Result<()> {
-    write(vmid, IfMissing::Leave)
+    write(&LocalNode, vmid, IfMissing::Leave)
 }
 
-fn notes_step(steps: &mut Steps, vmid: Vmid, missing: IfMissing) {
+fn notes_step(steps: &mut Steps<impl Platform>, vmid: Vmid, missing: IfMissing) {
+    let platform = steps.platform;
     let is_needed = || {
-        let container = gather::container(vmid)?;
+        let container = platform.container(vmid)?;
         if missing == IfMissing::Leave && !has_block(&container) {
             return Ok(false);
         }
         let would_change = steps.dry_run && !steps.done.is_empty();
-        anyhow::Ok(would_change || updated_notes(&gather::node()?, &container, missing)?.is_some())
+        anyhow::Ok(would_change || updated_notes(&platform.node()?, &container, missing)?.is_some())
     };
     if is_needed().unwrap_or(true) {
         let fix =
             format!("the Notes are informational only; `agentguard enable {vmid}` tries again");
-        steps.try_run("update its Notes", &fix, || write(vmid, missing));
+        steps.try_run("update its Notes", &fix, || write(platform, vmid, missing));
     }
 }
 
 /// Updates an existing block as the last step of a change. Must not be called while holding the
 /// container's lock.
-pub fn update_notes(steps: &mut Steps, vmid: Vmid) {
+pub fn update_notes(steps: &mut Steps<impl Platform>, vmid: Vmid) {
     notes_step(steps, vmid, IfMissing::Leave);
 }
 
 /// Like [`update_notes`], but adds the block if it is missing.
-pub fn add_to_notes(steps: &mut Steps, vmid: Vmid) {
+pub fn add_to_notes(steps: &mut Steps<impl Platform>, vmid: Vmid) {
     notes_step(steps, vmid, IfMissing::Add);
 }

@@ -11,12 +11,9 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use agentguard_guard::node::container::{lxc, quarantine_flag};
-use agentguard_guard::node::filter::records::{self, NotRecorded};
-use agentguard_guard::node::log::journal;
-use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
-use agentguard_guard::permit::{Facts, LockedContainer};
-use agentguard_guard::{apply, gather};
+use agentguard_guard::held_lock::HeldLock;
+use agentguard_guard::node::filter::records::NotRecorded;
+use agentguard_guard::permit::Facts;
 use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::facts::Container;
@@ -29,11 +26,11 @@ use agentguard_pve::id::Vmid;
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
 use crate::labels::update_notes;
+use crate::platform::Platform;
 use crate::snapshots;
-use freeze::freeze_if_quarantined;
 
-fn set_flag(container: &Container) -> Result<()> {
-    quarantine_flag::set(container.vmid, known_ids(container).first().copied())
+fn set_flag(platform: &impl Platform, container: &Container) -> Result<()> {
+    platform.set_quarantine_flag(container.vmid, known_ids(container).first().copied())
 }
 
 /// Treats `NotRecorded` as success, because loaded rules block the traffic even if their record
@@ -50,34 +47,32 @@ fn ignore_not_recorded(outcome: Result<()>) -> Result<()> {
 
 /// Blocks the container's traffic without waiting for its lock. Errors are ignored, because each
 /// step is repeated under the lock.
-pub fn block_immediately(container: &Container) {
+pub fn block_immediately(platform: &impl Platform, container: &Container) {
     let vmid = container.vmid;
-    let _ = set_flag(container);
-    if records::running(vmid).is_some() || records::is_damaged(vmid) {
-        let _ = apply::cut_off(vmid, true);
-    }
+    let _ = set_flag(platform, container);
+    let _ = platform.cut_off(vmid);
 }
 
 /// Blocks the container's traffic and records the quarantine. The inner result is that of writing
 /// the mark.
-fn block_and_record(container: &Container) -> Result<Result<()>> {
+fn block_and_record(platform: &impl Platform, container: &Container) -> Result<Result<()>> {
     let vmid = container.vmid;
-    block_immediately(container);
+    block_immediately(platform, container);
 
-    let locked = LockedContainer::take(vmid)?;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?.with_quarantine(true);
     let flagged_ids = [known_ids(container), known_ids(facts.container())].concat();
     if !facts.container().is_guarded() {
-        quarantine_flag::clear(vmid, &flagged_ids)?;
-        apply::remove_rules(&locked)?;
+        platform.clear_quarantine_flag(vmid, &flagged_ids)?;
+        locked.remove_rules()?;
         bail!("the guard of CT {vmid} was removed meanwhile; first run: agentguard enable {vmid}");
     }
-    let flagged = set_flag(facts.container());
+    let flagged = set_flag(platform, facts.container());
     let (_, permit) = facts.judge_change(&[]);
-    ignore_not_recorded(apply::enforce(&permit))?;
-    let marked =
-        apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
-    journal::record(vmid, EventKind::Quarantine, "quarantined");
+    ignore_not_recorded(HeldLock::enforce(&permit))?;
+    let marked = HeldLock::write_firewall(&permit)
+        .and_then(|()| platform.clear_quarantine_flag(vmid, &flagged_ids));
+    platform.log(vmid, EventKind::Quarantine, "quarantined");
     // If neither the flag nor the mark was written, the next start would have network access, so
     // fail.
     if flagged.is_err() {
@@ -103,17 +98,22 @@ impl Summary for QuarantineResult {
 }
 
 /// Blocks all of the container's traffic, freezes it, and takes a snapshot for later analysis.
-pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
-    let container = gather::guarded_container(vmid)?;
-    let marked = steps.run("cut all its traffic", || block_and_record(&container))?;
+pub fn quarantine(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<QuarantineResult> {
+    let platform = steps.platform;
+    let container = platform.guarded_container(vmid)?;
+    let marked = steps.run("cut all its traffic", || {
+        block_and_record(platform, &container)
+    })?;
     let again = || {
         Fix::run(
             "its traffic is blocked regardless; to try again",
             command!["agentguard", "quarantine", vmid],
         )
     };
-    if lxc::running().contains(&vmid) {
-        steps.try_run("freeze it", again(), || freeze_if_quarantined(vmid));
+    if platform.is_running(vmid) {
+        steps.try_run("freeze it", again(), || {
+            platform.freeze_if_quarantined(vmid)
+        });
     }
     steps.try_run(
         "record the quarantine for the whole cluster",
@@ -123,7 +123,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
     let mut snapshot = None;
     if !container.is_template() {
         let name = unused_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
-        let take = || snapshots::create(vmid, &name, "quarantined for later study");
+        let take = || snapshots::create(platform, vmid, &name, "quarantined for later study");
         let before = steps.done.len();
         steps.try_run(format!("take snapshot {name}"), again(), take);
         if steps.done.len() > before {
@@ -164,9 +164,10 @@ impl Summary for ReleaseResult {
 }
 
 /// Ends a quarantine: thaws the container and restores its network access.
-pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
-    gather::guarded_container(vmid)?;
-    let locked = LockedContainer::take(vmid)?;
+pub fn release(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<ReleaseResult> {
+    let platform = steps.platform;
+    platform.guarded_container(vmid)?;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_quarantined {
         return Ok(ReleaseResult {
@@ -174,7 +175,7 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
             outcome: ReleaseOutcome::NotQuarantined,
         });
     }
-    require_quorum()?;
+    platform.require_quorum()?;
     let facts = facts.with_quarantine(false);
     let (findings, permit) = facts.judge_change(&[]);
     if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
@@ -185,14 +186,14 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
     }
     // Thaw first, so that a failure leaves the container quarantined and the command can be
     // repeated.
-    if let Some(init) = locked.init {
-        steps.run("thaw it", || freezer::thaw(vmid, init))?;
+    if let Some(init) = locked.init() {
+        steps.run("thaw it", || platform.thaw(vmid, init))?;
     }
     steps.run("restore its network access", || {
-        apply::write_firewall(&permit)?;
-        quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
-        journal::record(vmid, EventKind::Quarantine, "released");
-        apply::enforce(&permit)
+        HeldLock::write_firewall(&permit)?;
+        platform.clear_quarantine_flag(vmid, &known_ids(facts.container()))?;
+        platform.log(vmid, EventKind::Quarantine, "released");
+        HeldLock::enforce(&permit)
     })?;
     drop(locked);
     update_notes(steps, vmid);

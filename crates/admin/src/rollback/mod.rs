@@ -10,12 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 
-use agentguard_guard::gather;
-use agentguard_guard::node::container::lxc;
-use agentguard_guard::node::log::journal;
-use agentguard_guard::node::proxmox::ha;
-use agentguard_guard::node::proxmox::pct::pct;
-use agentguard_guard::permit::{Facts, LockedContainer};
+use agentguard_guard::permit::Facts;
 use agentguard_guard::reconcile::reconcile;
 use agentguard_plan::judge;
 use agentguard_plan::judge::facts::{Container, Node, has_hookscript};
@@ -33,12 +28,13 @@ use agentguard_pve::property::Nic;
 use agentguard_pve::replication::replicated;
 use agentguard_sys::clock;
 
-use crate::change::lock::{require_changeable, take_command_lock};
+use crate::change::lock::require_changeable;
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::settings::{self, ConfigChanges, hookscript_to_keep, keep_hookscript};
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
 use crate::labels::{has_block, render, update_notes};
+use crate::platform::Platform;
 use crate::snapshots;
 use check::Rollback;
 
@@ -57,9 +53,13 @@ enum Restart {
 }
 
 /// Returns how to restart the container, and a finding if its HA state prevents a rollback now.
-fn restart_method(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
-    let is_running = lxc::running().contains(&vmid);
-    let Some(resource) = ha::resource(vmid)? else {
+fn restart_method(
+    platform: &impl Platform,
+    vmid: Vmid,
+    node: &Node,
+) -> Result<(Restart, Option<Finding>)> {
+    let is_running = platform.is_running(vmid);
+    let Some(resource) = platform.ha_resource(vmid)? else {
         return Ok((
             if is_running {
                 Restart::Directly
@@ -81,15 +81,16 @@ fn restart_method(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)>
 /// Returns a finding if replication prevents Proxmox from deleting these snapshots or from rolling
 /// back.
 fn replication_obstacle(
+    platform: &impl Platform,
     node: &Node,
     container: &Container,
     to_delete: &[String],
 ) -> Result<Option<Finding>> {
     let vmid = container.vmid;
-    if !replication_jobs::await_idle(vmid, REPLICATION_PRECHECK_TIMEOUT)? {
+    if !platform.await_replication(vmid, REPLICATION_PRECHECK_TIMEOUT)? {
         return Ok(Some(replication::in_progress(vmid)));
     }
-    let jobs = replication_jobs::jobs(vmid)?;
+    let jobs = platform.replication_jobs(vmid)?;
     if jobs.is_empty() {
         return Ok(None);
     }
@@ -98,18 +99,26 @@ fn replication_obstacle(
         .iter()
         .filter_map(|name| container.config.snapshots.get(name))
     {
-        volumes.extend(zfs::snapshots(&replicated(snapshot), &node.storages)?);
+        volumes.extend(platform.zfs_snapshots(&replicated(snapshot), &node.storages)?);
     }
     Ok(replication::blocks_deleting(&jobs, &volumes))
 }
 
-fn replication_reminder(vmid: Vmid, node: &Node, target: &ConfigSection) -> Option<Finding> {
-    let jobs = replication_jobs::jobs(vmid)
+fn replication_reminder(
+    platform: &impl Platform,
+    vmid: Vmid,
+    node: &Node,
+    target: &ConfigSection,
+) -> Option<Finding> {
+    let jobs = platform
+        .replication_jobs(vmid)
         .ok()
         .filter(|jobs| !jobs.is_empty())?;
     replication::must_run(
         &jobs,
-        &zfs::snapshots(&replicated(target), &node.storages).ok()?,
+        &platform
+            .zfs_snapshots(&replicated(target), &node.storages)
+            .ok()?,
     )
 }
 
@@ -139,14 +148,15 @@ fn settings_to_keep(container: &Container, target: &ConfigSection) -> ConfigChan
 /// Returns agentguard's newer snapshots, which ZFS requires to be deleted first. Adds a refusal and
 /// returns `None` if other snapshots also block the rollback.
 fn snapshots_to_delete(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     node: &Node,
     container: &Container,
     name: &str,
     target: &ConfigSection,
 ) -> Result<Option<Vec<String>>> {
+    let platform = steps.platform;
     let vmid = container.vmid;
-    let newer = blocking_snapshots(name, &zfs::snapshots(target, &node.storages)?);
+    let newer = blocking_snapshots(name, &platform.zfs_snapshots(target, &node.storages)?);
     let is_deletable = |name: &String| {
         container.config.snapshots.contains_key(name) && SnapshotRole::of(name).is_deletable()
     };
@@ -181,8 +191,13 @@ fn snapshots_to_delete(
 
 /// Returns a refusal if the snapshot's hookscript does not exist. That script becomes `chain`, so
 /// every start would fail.
-fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Finding> {
-    let script = script.filter(|script| !gather::script_exists(node, script))?;
+fn missing_script(
+    platform: &impl Platform,
+    node: &Node,
+    name: &str,
+    script: Option<&str>,
+) -> Option<Finding> {
+    let script = script.filter(|script| !platform.script_exists(node, script))?;
     let message = format!("the snapshot {name} has the hookscript {script}, which does not exist");
     Some(
         Finding::refuse(Id::Chain, message)
@@ -194,12 +209,13 @@ fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Findi
 /// Adapts the policy to the snapshot's config, which the rollback also restores. That config may
 /// have a different hookscript or hostname, or lack the guard.
 fn prepare_policy(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     vmid: Vmid,
     target: &ConfigSection,
     script: Option<String>,
 ) -> Result<()> {
-    let locked = LockedContainer::take(vmid)?;
+    let platform = steps.platform;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !steps.dry_run && facts.container().mark == Ok(None) {
         // Write the mark, because nothing else guards the container between the rollback and `pct
@@ -229,11 +245,12 @@ fn prepare_policy(
     Ok(())
 }
 
-fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
-    if !replication_jobs::await_idle(vmid, Duration::ZERO)? {
+fn await_replication(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<()> {
+    let platform = steps.platform;
+    if !platform.await_replication(vmid, Duration::ZERO)? {
         steps.run("wait for its replication", || {
             ensure!(
-                replication_jobs::await_idle(vmid, REPLICATION_WAIT_TIMEOUT)?,
+                platform.await_replication(vmid, REPLICATION_WAIT_TIMEOUT)?,
                 "see `pvesr status --guest {vmid}`"
             );
             Ok(())
@@ -243,12 +260,13 @@ fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
 }
 
 fn perform_rollback(
-    steps: &mut Steps,
+    steps: &mut Steps<impl Platform>,
     container: &Container,
     name: &str,
     to_delete: &[String],
     changes: &ConfigChanges,
 ) -> Result<()> {
+    let platform = steps.platform;
     let vmid = container.vmid;
     for name in to_delete {
         await_replication(steps, vmid)?;
@@ -256,8 +274,8 @@ fn perform_rollback(
     }
     await_replication(steps, vmid)?;
     steps.run(format!("roll back to {name}"), || {
-        pct("rollback", vmid, &[name])?;
-        journal::record(vmid, EventKind::Snapshot, &format!("rolled back to {name}"));
+        platform.pct("rollback", vmid, &[name])?;
+        platform.log(vmid, EventKind::Snapshot, &format!("rolled back to {name}"));
         Ok(())
     })?;
     settings::set(steps, vmid, changes)?;
@@ -269,14 +287,15 @@ fn perform_rollback(
 /// container directly, HA would try to start it, fail on the lock, and then relocate it or give up.
 ///
 /// Returns the node on which HA started the container, or `None` in a dry run.
-fn while_stopped_by_ha(
-    steps: &mut Steps,
+fn while_stopped_by_ha<P: Platform>(
+    steps: &mut Steps<P>,
     vmid: Vmid,
-    work: impl FnOnce(&mut Steps) -> Result<()>,
+    work: impl FnOnce(&mut Steps<P>) -> Result<()>,
 ) -> Result<Option<String>> {
+    let platform = steps.platform;
     let stopped = steps.run("stop it through HA", || {
         ensure!(
-            !ha::stop(vmid)?.has_failed(),
+            !platform.ha_stop(vmid)?.has_failed(),
             "HA has given up on it; see `ha-manager status`"
         );
         Ok(())
@@ -285,7 +304,7 @@ fn while_stopped_by_ha(
         if steps.dry_run {
             return Err(error);
         }
-        return Err(match ha::request_start(vmid) {
+        return Err(match platform.ha_request_start(vmid) {
             Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
             Err(_) => anyhow!(
                 "{error:#}; to make HA start it again: {}",
@@ -294,7 +313,7 @@ fn while_stopped_by_ha(
         });
     }
     steps.run("start it again through HA", || {
-        let resource = ha::start(vmid)?;
+        let resource = platform.ha_start(vmid)?;
         let node = resource.runs_on().with_context(|| {
             format!(
                 "HA has given up; see `agentguard check {vmid}`, then run: {}",
@@ -343,16 +362,21 @@ impl Summary for RollbackResult {
 }
 
 /// Rolls a guarded container back to a snapshot, and keeps it guarded.
-pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackResult> {
+pub fn rollback(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    name: &str,
+) -> Result<RollbackResult> {
+    let platform = steps.platform;
     let result = |outcome| RollbackResult {
         vmid,
         snapshot: name.into(),
         outcome,
     };
-    let _lock = take_command_lock(vmid)?;
-    let container = gather::guarded_container(vmid)?;
-    let node = gather::node()?;
-    require_changeable(&container)?;
+    let _lock = platform.lock_command(vmid)?;
+    let container = platform.guarded_container(vmid)?;
+    let node = platform.node()?;
+    require_changeable(platform, &container)?;
     let target = container
         .config
         .snapshots
@@ -365,11 +389,11 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackRes
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
     let changes = settings_to_keep(&container, target);
-    let (restart, ha_finding) = restart_method(vmid, &node)?;
+    let (restart, ha_finding) = restart_method(platform, vmid, &node)?;
     let mut findings = check::judge(
         &node,
         &container,
-        &gather::start_facts(&node, &container),
+        &platform.start_facts(&node, &container),
         &Rollback {
             name,
             changes: &changes,
@@ -378,7 +402,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackRes
         },
     );
     findings.extend(ha_finding);
-    findings.extend(missing_script(&node, name, script.as_deref()));
+    findings.extend(missing_script(platform, &node, name, script.as_deref()));
     let is_refused = findings.iter().any(Finding::refuses);
     steps.findings.extend(findings);
     if is_refused {
@@ -387,7 +411,9 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackRes
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
         return Ok(result(RollbackOutcome::Refused));
     };
-    if steps.refused_by(replication_obstacle(&node, &container, &to_delete)?) {
+    if steps.refused_by(replication_obstacle(
+        platform, &node, &container, &to_delete,
+    )?) {
         return Ok(result(RollbackOutcome::Refused));
     }
     let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
@@ -400,12 +426,13 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackRes
     steps.confirm(&format!("{question} Roll back?"))?;
 
     // Check HA again, because the confirmation may have taken a long time.
-    let (restart, ha_finding) = restart_method(vmid, &node)?;
+    let (restart, ha_finding) = restart_method(platform, vmid, &node)?;
     if steps.refused_by(ha_finding) {
         return Ok(result(RollbackOutcome::Refused));
     }
     prepare_policy(steps, vmid, target, script)?;
-    let work = |steps: &mut Steps| perform_rollback(steps, &container, name, &to_delete, &changes);
+    let work =
+        |steps: &mut Steps<_>| perform_rollback(steps, &container, name, &to_delete, &changes);
     let mut started_on = None;
     if restart == Restart::ThroughHa {
         started_on = while_stopped_by_ha(steps, vmid, work)?;
@@ -413,12 +440,12 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackRes
         work(steps)?;
     }
     if restart == Restart::Directly {
-        steps.run("start it again", || pct("start", vmid, &[]))?;
+        steps.run("start it again", || platform.pct("start", vmid, &[]))?;
     }
     if !steps.dry_run {
         steps
             .findings
-            .extend(replication_reminder(vmid, &node, target));
+            .extend(replication_reminder(platform, vmid, &node, target));
     }
     Ok(result(match started_on {
         Some(other) if other != node.name => RollbackOutcome::Relocated { node: other },

@@ -6,6 +6,7 @@ pub mod shared;
 
 use anyhow::{Result, ensure};
 
+use agentguard_guard::held_lock::HeldLock;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
@@ -27,6 +28,7 @@ use crate::change::section::{
 };
 use crate::change::steps::Steps;
 use crate::labels::update_notes;
+use crate::platform::Platform;
 use result::{SetOutcome, SetResult, SetTarget};
 
 /// The change that `set` makes to a container's section.
@@ -61,7 +63,12 @@ fn ownership_findings(facts: &Facts) -> Vec<Finding> {
 }
 
 /// Edits the section and binds it to the container. Returns the resulting policy.
-pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
+pub fn write(
+    steps: &mut Steps<impl Platform>,
+    facts: &Facts<impl HeldLock>,
+    change: &SectionChange,
+) -> Result<Policy> {
+    let platform = steps.platform;
     let container = facts.container();
     let vmid = container.vmid;
     let permit = facts.judge_id_assignment();
@@ -106,7 +113,8 @@ pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result
             );
             edit.purpose = EditPurpose::Open;
             let policy = &facts.node().policy;
-            let inherited = gather::container(source)
+            let inherited = platform
+                .container(source)
                 .ok()
                 .and_then(|it| Identity::of(&it, policy).inherited);
             let has_section = policy.has_section(source);
@@ -138,7 +146,7 @@ pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result
     };
     let store_id = || {
         if container.is_guarded() {
-            apply::write_firewall(&permit)
+            HeldLock::write_firewall(&permit)
         } else {
             Ok(())
         }

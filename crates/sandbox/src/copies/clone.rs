@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 
+use crate::copies::store::CopyClaim;
 use agentguard_admin::change::lock::require_changeable;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::change::summary::Summary;
+use agentguard_admin::platform::LocalNode;
 use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lock::CommandLock;
@@ -62,7 +64,7 @@ fn require_copyable(
     options: &CopyOptions,
 ) -> Result<()> {
     let vmid = source.vmid;
-    require_changeable(source)?;
+    require_changeable(&LocalNode, source)?;
     ensure!(
         !source.is_quarantined,
         "CT {vmid} is quarantined; first run: agentguard release {vmid}"

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use agentguard_admin::access::allow::{self, AccessResult, apply_edit};
 use agentguard_admin::change::section::{Edit, EditPurpose, edit_section};
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::platform::LocalNode;
 use agentguard_admin::quarantine::{self, QuarantineResult, ReleaseResult};
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::policy_store;
@@ -84,7 +85,7 @@ impl Follower {
     fn all() -> Vec<Self> {
         let templates = copies::all().into_iter().filter_map(|record| {
             let source = record.template_of?.id?;
-            let template = local_container(record.vmid).ok()??;
+            let template = local_container(&LocalNode, record.vmid).ok()??;
             let id = *known_ids(&template)
                 .first()
                 .filter(|_| record.matches_config(&template.config.current))?;
@@ -103,7 +104,7 @@ impl Follower {
 
     /// Returns the followers of a container that still exist.
     fn of_source(vmid: Vmid) -> Result<Vec<Self>> {
-        let ids = local_container(vmid)?
+        let ids = local_container(&LocalNode, vmid)?
             .as_ref()
             .map(known_ids)
             .unwrap_or_default();
@@ -225,14 +226,14 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
     // Block the source first, so that a run that starts too late to be listed below detects the
     // quarantine itself.
     if !steps.dry_run {
-        quarantine::block_immediately(&source);
+        quarantine::block_immediately(steps.platform, &source);
     }
     let followers = Follower::of_source(vmid);
     for follower in followers.iter().flatten().filter(|_| !steps.dry_run) {
         container_with_id(follower.id)
             .iter()
             .flatten()
-            .for_each(quarantine::block_immediately);
+            .for_each(|container| quarantine::block_immediately(steps.platform, container));
     }
     let result = quarantine::quarantine(steps, vmid);
     let followers = followers?;

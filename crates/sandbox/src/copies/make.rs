@@ -31,7 +31,7 @@ use super::identity::CopyIdentity;
 use super::method::{self, static_addresses};
 use super::record::CopyRecord;
 use super::remove::remove;
-use super::store::CopyLock;
+use super::store::{CopyClaim, CopyLock};
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 
 /// The container state that `pct clone` copies from.

@@ -6,28 +6,20 @@ use anyhow::{Result, ensure};
 
 use agentguard_admin::change::section::drop_section;
 use agentguard_admin::change::steps::Steps;
-use agentguard_admin::set::{SectionChange, set};
-use agentguard_guard::node::container::lxc;
-use agentguard_guard::node::filter::records;
-use agentguard_guard::node::log::journal;
-use agentguard_guard::node::proxmox::pct::{option, pct, pct_into};
-use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
-use agentguard_guard::permit::LockedContainer;
-use agentguard_guard::{gather, lifecycle};
-use agentguard_guestfs::client;
+use agentguard_admin::platform::LocalNode;
+use agentguard_guard::node::proxmox::pct::option;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::judge::snapshots::{BASE, id_in, is_complete, taken_at};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::text::join;
-use agentguard_plan::policy::KeyChange;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::transcript::Transcript;
 
 use super::method::dependants;
 use super::record::{BaseVersion, CopyRecord};
-use super::store::{self, CopyLock};
+use super::store::CopyClaim;
+use crate::platform::SandboxPlatform;
 use crate::run::record::KeepReason;
 
 /// Identifies the current base snapshot of `source` by container id and creation time.
@@ -40,69 +32,67 @@ pub(super) fn base_of(source: &Container) -> BaseVersion {
 }
 
 /// Returns the container with this VMID, if it is on this node.
-pub fn local_container(vmid: Vmid) -> Result<Option<Container>> {
-    let here = pmxcfs::node_name()?;
-    let is_here = pmxcfs::guests()?
+pub fn local_container(platform: &impl SandboxPlatform, vmid: Vmid) -> Result<Option<Container>> {
+    let here = platform.node_name()?;
+    let is_here = platform
+        .guests()?
         .get(&vmid)
         .is_some_and(|guest| guest.kind == "lxc" && guest.node == here);
-    is_here.then(|| gather::container(vmid)).transpose()
+    is_here.then(|| platform.container(vmid)).transpose()
 }
 
 /// Returns the container with this id, if this node has it.
 pub fn container_with_id(id: ContainerId) -> Result<Option<Container>> {
-    Ok(local_container(id.vmid)?.filter(|container| known_ids(container).contains(&id)))
-}
-
-/// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config before
-/// the `post-stop` hook runs.
-fn remove_rules(vmid: Vmid) -> Result<()> {
-    if records::exists(vmid) {
-        let locked = LockedContainer::take_in_hook(vmid)?;
-        if locked.init.is_none() && !pmxcfs::guests()?.contains_key(&vmid) {
-            lifecycle::tear_down(&locked)?;
-        }
-    }
-    Ok(())
+    Ok(
+        local_container(&LocalNode, id.vmid)?
+            .filter(|container| known_ids(container).contains(&id)),
+    )
 }
 
 /// Destroys a container for which no claim is held, and removes its rules.
-pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
-    pct("destroy", vmid, &[&option("force", 1)])?;
-    journal::record(vmid, EventKind::Policy, "the container was destroyed");
-    remove_rules(vmid)
+pub fn destroy_with_rules(platform: &impl SandboxPlatform, vmid: Vmid) -> Result<()> {
+    platform.pct("destroy", vmid, &[&option("force", 1)])?;
+    platform.log(vmid, EventKind::Policy, "the container was destroyed");
+    platform.remove_orphaned_rules(vmid)
 }
 
 /// Removes the rules and the policy section of a container that no longer exists.
-pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
-    remove_rules(vmid)?;
+pub fn clean_up_after(
+    steps: &mut Steps<impl SandboxPlatform>,
+    vmid: Vmid,
+    id: Option<ContainerId>,
+) -> Result<()> {
+    let platform = steps.platform;
+    platform.remove_orphaned_rules(vmid)?;
     if id.is_some()
-        && policy_store::policy().section_id(vmid) == id
-        && !pmxcfs::guests()?.contains_key(&vmid)
+        && platform.policy().section_id(vmid) == id
+        && !platform.guests()?.contains_key(&vmid)
     {
         drop_section(steps, vmid)?;
     }
     Ok(())
 }
 
-/// Removes a config lock left by a node crash. The caller must know that no process started for the
-/// copy is still running.
-pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()> {
-    if matches!(
+/// Returns whether the copy has a config lock that a node crash can leave behind. It may only be
+/// removed if no process that was started for the copy is still running.
+pub fn has_stale_lock(copy: &Container) -> bool {
+    matches!(
         copy.config.current.get("lock"),
         Some("create" | "snapshot" | "destroyed")
-    ) {
-        pct_into(transcript, "unlock", copy.vmid, &[])?;
-    }
-    Ok(())
+    )
 }
 
 /// Unlocks the copy's source, which an interrupted clone also leaves locked.
-fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
+fn unlock_source(
+    platform: &impl SandboxPlatform,
+    record: &CopyRecord,
+    copy: &Container,
+) -> Result<()> {
     let has_lock = |container: &Container, lock| container.config.current.get("lock") == Some(lock);
     if has_lock(copy, "create")
-        && local_container(record.source)?.is_some_and(|it| has_lock(&it, "disk"))
+        && local_container(platform, record.source)?.is_some_and(|it| has_lock(&it, "disk"))
     {
-        pct("unlock", record.source, &[])?;
+        platform.pct("unlock", record.source, &[])?;
     }
     Ok(())
 }
@@ -118,12 +108,12 @@ pub fn admin_hold(copy: &Container) -> Option<KeepReason> {
         .then_some(KeepReason::Protected)
 }
 
-fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
+fn reason_to_keep(platform: &impl SandboxPlatform, copy: &Container) -> Result<Option<String>> {
     if let Some(reason) = admin_hold(copy) {
         return Ok(Some(reason.to_string()));
     }
     let linked = if copy.is_template() {
-        dependants(&copy.config.current, &gather::all_configs()?)
+        dependants(&copy.config.current, &platform.all_configs()?)
     } else {
         Vec::new()
     };
@@ -135,13 +125,14 @@ fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
 
 /// Destroys the claimed copy, or returns the reason for keeping it. A kept copy then belongs to the
 /// administrator. On error, the record stays so that the removal can be retried.
-pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
-    let vmid = claim.vmid;
-    client::remove_host_keys(vmid);
-    let Some(mut record) = store::read(vmid) else {
+pub fn remove<P: SandboxPlatform>(steps: &mut Steps<P>, claim: P::Claim) -> Result<Option<String>> {
+    let platform = steps.platform;
+    let vmid = claim.vmid();
+    platform.remove_host_keys(vmid);
+    let Some(mut record) = platform.copy_record(vmid) else {
         return Ok(Some("agentguard has no record of making it".into()));
     };
-    match local_container(vmid)? {
+    match local_container(platform, vmid)? {
         Some(copy) if record.matches_config(&copy.config.current) => {
             // The base snapshot is the last step of `create`, so the installation has finished.
             if record.is_installing && copy.config.snapshots.get(BASE).is_some_and(is_complete) {
@@ -149,10 +140,9 @@ pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
                     .delete_record()
                     .map(|()| Some("it is complete".into()));
             }
-            if let Some(reason) = reason_to_keep(&copy)? {
+            if let Some(reason) = reason_to_keep(platform, &copy)? {
                 if record.is_installing {
-                    let keys = ["egress", "snapshots"].map(|key| KeyChange::Delete(key.into()));
-                    set(steps, vmid, &SectionChange::Keys(keys.into()))?;
+                    P::end_installation(steps, vmid)?;
                 }
                 return claim.delete_record().map(|()| Some(reason));
             }
@@ -162,14 +152,16 @@ pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
             }
             steps
                 .run_bare(format!("destroy CT {vmid}"), || {
-                    unlock_source(&record, &copy)?;
-                    clear_stale_lock(&copy, &claim.transcript()?)?;
+                    unlock_source(platform, &record, &copy)?;
+                    if has_stale_lock(&copy) {
+                        claim.pct("unlock", &[])?;
+                    }
                     claim.pct("destroy", &[&option("force", 1)])
                 })
                 // Do not leave the container running with the permissive policy used during
                 // installation.
-                .inspect_err(|_| _ = lxc::kill(vmid))?;
-            journal::record(
+                .inspect_err(|_| _ = platform.kill(vmid))?;
+            platform.log(
                 vmid,
                 EventKind::Policy,
                 "the container was destroyed, because it was not needed or not finished",
@@ -187,22 +179,25 @@ pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
 }
 
 /// Removes templates whose base was deleted or replaced, once no copy is linked to them.
-pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
-    for record in store::all()
+pub fn remove_old_templates(steps: &mut Steps<impl SandboxPlatform>) -> Result<()> {
+    let platform = steps.platform;
+    for record in platform
+        .copy_records()
         .into_iter()
         .filter(|record| record.template_of.is_some())
     {
-        let template =
-            local_container(record.vmid)?.filter(|it| record.matches_config(&it.config.current));
+        let template = local_container(platform, record.vmid)?
+            .filter(|it| record.matches_config(&it.config.current));
         if let Some(template) = template {
-            let is_current = local_container(record.source)?.map(|source| base_of(&source))
+            let is_current = local_container(platform, record.source)?
+                .map(|source| base_of(&source))
                 == record.template_of;
-            if is_current || reason_to_keep(&template)?.is_some() {
+            if is_current || reason_to_keep(platform, &template)?.is_some() {
                 continue;
             }
         }
         if !steps.dry_run
-            && let Some(claim) = CopyLock::within(record.vmid, Duration::ZERO)?
+            && let Some(claim) = platform.claim_copy(record.vmid, Duration::ZERO)?
         {
             remove(steps, claim)?;
         }
@@ -212,23 +207,28 @@ pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
 
 /// Removes containers left unfinished by a command that has exited, and the records of copies that
 /// no longer exist.
-pub fn reap_copies(steps: &mut Steps) -> Result<()> {
+pub fn reap_copies(steps: &mut Steps<impl SandboxPlatform>) -> Result<()> {
+    let platform = steps.platform;
     let mut problems = Vec::new();
-    for vmid in store::all().into_iter().map(|record| record.vmid) {
+    for vmid in platform
+        .copy_records()
+        .into_iter()
+        .map(|record| record.vmid)
+    {
         // Wait briefly, because the service holds each claim for a moment while it checks it.
-        let Some(claim) = CopyLock::within(vmid, Duration::from_millis(50))? else {
+        let Some(claim) = platform.claim_copy(vmid, Duration::from_millis(50))? else {
             continue;
         };
-        let Some(record) = store::read(vmid) else {
+        let Some(record) = platform.copy_record(vmid) else {
             continue;
         };
-        if !record.is_unfinished() && local_container(vmid)?.is_some() {
+        if !record.is_unfinished() && local_container(platform, vmid)?.is_some() {
             continue;
         }
         match remove(steps, claim) {
             Ok(None) => {}
             Ok(Some(reason)) => {
-                journal::record(
+                platform.log(
                     vmid,
                     EventKind::Policy,
                     &format!(

@@ -32,6 +32,16 @@ pub fn all() -> Vec<CopyRecord> {
         .collect()
 }
 
+/// What the holder of a copy's lock can do.
+pub trait CopyClaim {
+    fn vmid(&self) -> Vmid;
+    fn save(&self, record: &CopyRecord) -> Result<()>;
+    /// Deletes the record, which hands the container, if it exists, over to the admin.
+    fn delete_record(&self) -> Result<()>;
+    /// Runs `pct` on the copy. The command runs to completion even if agentguard is killed.
+    fn pct(&self, command: &str, arguments: &[&str]) -> Result<()>;
+}
+
 /// An exclusive lock on a copy. Every process started for the copy inherits the lock, so it is
 /// released only when the last of them exits.
 pub struct CopyLock {
@@ -47,23 +57,28 @@ impl CopyLock {
             .map(|lock| Self { vmid, lock }))
     }
 
-    pub fn save(&self, record: &CopyRecord) -> Result<()> {
+    pub fn transcript(&self) -> Result<Transcript> {
+        Transcript::at_end_of(self.lock.file())
+    }
+}
+
+impl CopyClaim for CopyLock {
+    fn vmid(&self) -> Vmid {
+        self.vmid
+    }
+
+    fn save(&self, record: &CopyRecord) -> Result<()> {
         Location::CopyRecord(self.vmid).write(record)
     }
 
-    /// Deletes the record, which hands the container, if it exists, over to the admin.
-    pub fn delete_record(&self) -> Result<()> {
+    fn delete_record(&self) -> Result<()> {
         Location::CopyRecord(self.vmid).remove()?;
         // Sync the deletion, because a record that reappeared after a crash would get the container
         // destroyed.
         Ok(fs::File::open(Location::CopiesDir.path())?.sync_all()?)
     }
 
-    pub fn transcript(&self) -> Result<Transcript> {
-        Transcript::at_end_of(self.lock.file())
-    }
-
-    pub fn pct(&self, command: &str, arguments: &[&str]) -> Result<()> {
+    fn pct(&self, command: &str, arguments: &[&str]) -> Result<()> {
         pct_into(&self.transcript()?, command, self.vmid, arguments).map(drop)
     }
 }

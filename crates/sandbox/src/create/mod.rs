@@ -26,7 +26,6 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::host::service;
 use agentguard_guard::node::proxmox::pct::{self, option};
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
-use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::state::Location;
 use agentguard_guard::warm_up::await_leases;
 use agentguard_plan::command;
@@ -46,9 +45,10 @@ use agentguard_sys::{files, random};
 
 use crate::copies::record::{CopyRecord, token_line};
 use crate::copies::remove::destroy_with_rules;
-use crate::copies::store::CopyLock;
+use crate::copies::store::{CopyClaim, CopyLock};
 use crate::exec::{BOOT_TIMEOUT, await_online};
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
+use crate::platform::SandboxPlatform;
 pub use options::CreateOptions;
 pub use provision::read_script;
 pub use result::{CreateResult, CreatedContainer};
@@ -142,7 +142,9 @@ impl UncommittedContainer {
     /// Hands the container over to the administrator, so that the service no longer removes it.
     fn commit(self, steps: &mut Steps) -> Result<()> {
         self.claim.delete_record()?;
-        if let Err(error) = remove_line_from_notes(self.claim.vmid, &token_line(&self.token)) {
+        if let Err(error) =
+            remove_line_from_notes(steps.platform, self.claim.vmid, &token_line(&self.token))
+        {
             let finding = Finding::note(
                 Id::Step,
                 "its Notes still have a line `agentguard copy`, which you can delete",
@@ -277,10 +279,12 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
     };
 
     let mut created = unstarted(vmid);
-    let learned = match launch(steps, vmid, options, &policy, &mut unfinished) {
+    let launched = launch(steps, vmid, options, &policy, &mut unfinished);
+    let mut claim = unfinished.map(|unfinished| unfinished.claim);
+    let learned = match launched {
         Ok(Launch::Started { learned }) => learned,
-        Ok(Launch::Refused) => return undo(steps, &node, vmid, unfinished).map(|()| created),
-        Err(error) if undo(steps, &node, vmid, unfinished.take()).is_ok() => {
+        Ok(Launch::Refused) => return undo(steps, &node, vmid, claim).map(|()| created),
+        Err(error) if undo(steps, &node, vmid, claim.take()).is_ok() => {
             bail!("{error:#}; CT {vmid} was destroyed again")
         }
         Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
@@ -332,23 +336,24 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
 
 /// Destroys the new container and removes its policy section. `before` is the node's state before
 /// the container was created.
-fn undo(
-    steps: &mut Steps,
+pub(crate) fn undo<P: SandboxPlatform>(
+    steps: &mut Steps<P>,
     before: &Node,
     vmid: Vmid,
-    unfinished: Option<UncommittedContainer>,
+    claim: Option<P::Claim>,
 ) -> Result<()> {
+    let platform = steps.platform;
     steps.run_bare("destroy it again", || {
         ensure!(
-            !gather::container(vmid)?.is_quarantined,
+            !platform.container(vmid)?.is_quarantined,
             "it is quarantined"
         );
-        destroy_with_rules(vmid)
+        destroy_with_rules(platform, vmid)
     })?;
-    if policy_store::policy().section_id(vmid) != before.policy.section_id(vmid) {
+    if platform.policy().section_id(vmid) != before.policy.section_id(vmid) {
         drop_section(steps, vmid)?;
     }
-    unfinished.map_or(Ok(()), |unfinished| unfinished.claim.delete_record())
+    claim.map_or(Ok(()), |claim| claim.delete_record())
 }
 
 /// Makes the root directory of a btrfs subvolume accessible to all users. Proxmox restricts it to

@@ -25,7 +25,7 @@ use super::changes::is_volatile;
 use super::job::RunJob;
 use super::record::{KeepReason, Phase};
 use crate::copies::remove::{
-    clean_up_after, clear_stale_lock, container_with_id, remove_old_templates,
+    clean_up_after, container_with_id, has_stale_lock, remove_old_templates,
 };
 use crate::diff::states::init_of;
 
@@ -129,7 +129,9 @@ impl RunJob {
 
     pub fn destroy(&mut self, copy: &Container) -> Result<()> {
         self.advance(Phase::Removing);
-        clear_stale_lock(copy, &self.transcript()?)?;
+        if has_stale_lock(copy) {
+            self.pct("unlock", &[])?;
+        }
         self.pct("destroy", &[&option("force", 1)])?;
         journal::record(copy.vmid, EventKind::Policy, "the copy was destroyed");
         Ok(())

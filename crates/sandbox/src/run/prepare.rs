@@ -44,6 +44,7 @@ use crate::copies::clone::create_copy;
 use crate::copies::followers;
 use crate::copies::make::{ContainerCopy, CopyOptions, CopyPurpose};
 use crate::copies::method::hostname;
+use crate::copies::store::CopyClaim;
 use crate::exec::attach::{GuestCommand, PendingOutput, Streams};
 use crate::exec::{
     BOOT_TIMEOUT, CommandOutcome, Supervision, await_online, running_init, supervise,

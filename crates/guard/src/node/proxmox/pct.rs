@@ -85,16 +85,6 @@ pub fn set_options(changes: &[(String, Option<String>)]) -> Vec<String> {
     options
 }
 
-pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
-    let options = set_options(changes);
-    pct(
-        "set",
-        vmid,
-        &options.iter().map(String::as_str).collect::<Vec<_>>(),
-    )
-    .map(drop)
-}
-
 fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
     let json = run::check_output(
         run::system("pvesh").args(["get", path, "--output-format", "json"]),
