@@ -238,7 +238,8 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<En
     attach_guard(steps, vmid, set_profile)
 }
 
-/// Guards the container. `set_profile` runs before any rules are loaded, and returns false to refuse.
+/// Guards the container. `set_profile` runs before any rules are loaded, and returns false to
+/// refuse.
 pub(crate) fn attach_guard<P: Platform>(
     steps: &mut Steps<P>,
     vmid: Vmid,

@@ -32,8 +32,8 @@ pub trait SandboxPlatform: Platform + Sized {
     fn remove_host_keys(&self, vmid: Vmid);
     /// Stops the container immediately, without `pct`.
     fn kill(&self, vmid: Vmid) -> Result<()>;
-    /// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config before
-    /// the `post-stop` hook runs.
+    /// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config
+    /// before the `post-stop` hook runs.
     fn remove_orphaned_rules(&self, vmid: Vmid) -> Result<()>;
     /// Continues a run from its stored phase.
     fn recover_run(steps: &mut Steps<Self>, run: &RunRecord) -> Result<()>;
