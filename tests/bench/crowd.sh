@@ -14,8 +14,8 @@ guest_config 1600
 sleep 20
 
 once() {
-    timed "$1" within "$1" agentguard 1600 pre-start
-    within "$1" agentguard 1600 post-stop
+    timed "$1" within "$1" /var/lib/vz/snippets/agentguard 1600 pre-start
+    within "$1" /var/lib/vz/snippets/agentguard 1600 post-stop
     sleep 0.3
 }
 interleave 25 once w0 w100 w500

@@ -78,9 +78,9 @@ exits 2 agentguard 101 pre-start --dry-run
 same "the node" "$(node_state)" "$before"
 
 step "Without a snapshot, the hook runs no Perl and uses little memory"
-ok strace --follow-forks --trace=execve --output /tmp/trace agentguard 101 pre-start
+ok strace --follow-forks --trace=execve --output /tmp/trace /var/lib/vz/snippets/agentguard 101 pre-start
 ok grep -oP 'execve\("\K[^"]+' /tmp/trace
 says '/nft$'
 omits 'perl|/pct$|/pvesh$|snapshot-helper'
-ok /usr/bin/time --format %M --output /tmp/peak agentguard 101 pre-start
+ok /usr/bin/time --format %M --output /tmp/peak /var/lib/vz/snippets/agentguard 101 pre-start
 holds "$(cat /tmp/peak) KiB is under 20 MiB" test "$(cat /tmp/peak)" -lt 20480

@@ -37,7 +37,7 @@ pub fn check(vmid: Vmid) -> Result<CheckResult> {
     let section = container.config.next_start();
     let mut assessment = Assessment::of_start(&node, &container, &section, &start);
     if assessment.snapshots.take.is_some() {
-        match pools::survey([&section], &node.storages) {
+        match pools::usage_of_sections([&section], &node.storages) {
             Ok(usages) => assessment.predict_free_space(&container, &section, &usages, start.now),
             Err(error) => {
                 let finding = Finding::warn(

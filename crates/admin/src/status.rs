@@ -324,7 +324,7 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
         .iter()
         .filter(|(its_node, _)| *its_node == node.name);
     let mut observer = StatusCollector {
-        usages: pools::survey_held(
+        usages: pools::snapshot_usage_of_sections(
             here.map(|(_, container)| &container.config.current),
             &node.storages,
         ),

@@ -35,7 +35,7 @@ pub fn nameservers() -> Vec<IpAddr> {
 
 /// Returns the container's hostname and search domains. Unreadable values are omitted, which at
 /// worst causes extra lines in the log of denied lookups.
-pub fn naming(vmid: Vmid) -> SearchConfig {
+pub fn search_config(vmid: Vmid) -> SearchConfig {
     let config = pmxcfs::container(vmid).ok();
     let setting = |key| config.as_ref()?.current.get(key);
     let mut search: Vec<DnsName> = values(&["search", "domain"]);

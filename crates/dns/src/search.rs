@@ -154,7 +154,7 @@ mod tests {
 
     use super::*;
 
-    fn naming() -> SearchConfig {
+    fn search_config() -> SearchConfig {
         SearchConfig {
             hostname: "box".parse().ok(),
             search: vec!["home.example".parse().unwrap()],
@@ -167,7 +167,7 @@ mod tests {
             .split(' ')
             .map(|name| (name.parse().unwrap(), 1))
             .collect();
-        let newly_inferred = variants.merge(&naming(), &mut lookups, now);
+        let newly_inferred = variants.merge(&search_config(), &mut lookups, now);
         let lines = lookups
             .iter()
             .map(|(name, count)| format!("{name} x{count}"));
@@ -220,7 +220,7 @@ mod tests {
 
     #[test]
     fn only_names_without_guest_chosen_text_are_routine() {
-        let is_routine = |name: &str| naming().is_routine(&name.parse().unwrap());
+        let is_routine = |name: &str| search_config().is_routine(&name.parse().unwrap());
         for name in [
             "box",
             "box.home.example",

@@ -24,7 +24,12 @@ pub fn reclaim_space(
     mut delete: impl FnMut(&str) -> Result<bool>,
 ) -> Result<Option<SpaceShortage>> {
     let section = &config.current;
-    let measure = || anyhow::Ok(shortage(section, &pools::survey([section], storages)?));
+    let measure = || {
+        anyhow::Ok(shortage(
+            section,
+            &pools::usage_of_sections([section], storages)?,
+        ))
+    };
     let mut found = measure()?;
     for name in reclaimable(config, expiring, OffsetDateTime::now_utc()) {
         if !found.as_ref().is_some_and(SpaceShortage::deleting_helps) {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::{Dir, read_up_to};
 
-use crate::changes::classify::{ChangedFile, area};
+use crate::changes::classify::{ChangedFile, categorize};
 use crate::changes::{ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind};
 use crate::packages;
 use crate::walk::{Difference, Timestamp, TreeEntry, walk};
@@ -92,7 +92,7 @@ pub fn compare(
                 || below_npm
                     .iter()
                     .any(|directory| difference.path.starts_with(directory));
-            let mut area = area(&ChangedFile {
+            let mut area = categorize(&ChangedFile {
                 path: &path,
                 kind,
                 starts_other_tools: path.ends_with("/.claude.json")

@@ -29,7 +29,7 @@ use crate::relay::{Inspector, websocket};
 use crate::rules;
 use crate::socket::ResettingSocket;
 use crate::supervisor::SupervisorClient;
-use crate::tls::{Authority, ClientConfigs, HTTP_2, PROBE, read_ahead};
+use crate::tls::{CertificateAuthority, ClientConfigs, HTTP_2, PROBE, read_ahead};
 use crate::upstream::{
     BUFFER_SIZE, CONNECTION_WINDOW, HANDSHAKE_TIMEOUT, STREAM_WINDOW, Upstream, is_untrusted,
 };
@@ -49,7 +49,7 @@ const MAX_STREAMS: u32 = 256;
 pub struct ProxyConfig {
     pub supervisor: Arc<SupervisorClient>,
     pub clients: Arc<ClientConfigs>,
-    pub authority: Authority,
+    pub authority: CertificateAuthority,
     pub checks_names: bool,
     pub has_allowlist: bool,
     pub memory: MemoryBudget,

@@ -40,7 +40,7 @@ use agentguard_sys::sandbox;
 use connection::ProxyConfig;
 use relay::buffer::MemoryBudget;
 use supervisor::SupervisorClient;
-use tls::{Authority, ClientConfigs};
+use tls::{CertificateAuthority, ClientConfigs};
 
 async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<ProxyConfig>>) -> Result<()> {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -65,7 +65,7 @@ async fn set_up(
     clients: &Arc<ClientConfigs>,
     memory: &MemoryBudget,
 ) -> Result<Arc<ProxyConfig>> {
-    let authority = Authority::new(setup.authority_key.as_deref(), &setup.names)?;
+    let authority = CertificateAuthority::new(setup.authority_key.as_deref(), &setup.names)?;
     supervisor
         .report(&ProxyMessage::Authority {
             key: authority.key.clone(),

@@ -198,7 +198,7 @@ mod tests {
     use super::*;
     use agentguard_proxy_protocol::GitAccess;
 
-    fn serves_at(host: &str, paths: &[&str], repository: &str, request: &str) -> bool {
+    fn applies_at(host: &str, paths: &[&str], repository: &str, request: &str) -> bool {
         let mut rules = vec![RequestRule {
             methods: vec!["GET".into()],
             path: "/user".into(),
@@ -228,8 +228,8 @@ mod tests {
         .is_ok()
     }
 
-    fn serves(request: &str) -> bool {
-        serves_at(
+    fn applies(request: &str) -> bool {
+        applies_at(
             "github.com",
             &["/v1/messages*", "/projects/*/issues"],
             "me/app",
@@ -254,7 +254,7 @@ mod tests {
         ] {
             let request = format!("POST /{repository}/git-upload-pack");
             assert_eq!(
-                serves_at("git.example.org", &[], pattern, &request),
+                applies_at("git.example.org", &[], pattern, &request),
                 expected,
                 "{pattern} {request}"
             );
@@ -264,7 +264,7 @@ mod tests {
     #[test]
     fn githubs_api_ignores_case_only_in_the_repository() {
         let serves =
-            |host, request| serves_at(host, &["/repos/me/App/contents/docs/*"], "me/app", request);
+            |host, request| applies_at(host, &["/repos/me/App/contents/docs/*"], "me/app", request);
         assert!(serves(
             "api.github.com",
             "GET /repos/Me/app/contents/docs/a"
@@ -288,7 +288,7 @@ mod tests {
             "GET /Me/App.git/info/refs?service=git-upload-pack",
             "POST /me/app/git-upload-pack",
         ] {
-            assert!(serves(request), "{request}");
+            assert!(applies(request), "{request}");
         }
         for request in [
             "POST /user",
@@ -309,7 +309,7 @@ mod tests {
             "GET /me/app/info/refs?service=git-upload-pack&service=git-receive-pack",
             "POST /me/app.git/git-receive-pack",
         ] {
-            assert!(!serves(request), "{request}");
+            assert!(!applies(request), "{request}");
         }
     }
 

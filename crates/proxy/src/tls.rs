@@ -103,7 +103,7 @@ pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
 
 /// The container's certificate authority. Name constraints restrict it to the hosts that have a
 /// secret.
-pub struct Authority {
+pub struct CertificateAuthority {
     /// The private key. Both the key and the certificate are in PEM format.
     pub key: String,
     pub certificate: Option<String>,
@@ -140,7 +140,7 @@ fn server(name: &str, issuer: &Issuer<KeyPair>) -> Result<ByProtocol<ServerConfi
     }))
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new(key: Option<&str>, names: &[String]) -> Result<Self> {
         let key_pair = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
         let key = key_pair.serialize_pem();

@@ -14,9 +14,9 @@ use agentguard_sys::clock;
 struct PendingLookups {
     /// The container's name resolution settings, which are replaced at each start. The lookup
     /// handler owns them, and drops them when the container stops.
-    naming: Weak<SearchConfig>,
+    search_config: Weak<SearchConfig>,
     /// Keeps the settings alive until `lookups` have been taken, in case the container stops first.
-    pending_naming: Option<Arc<SearchConfig>>,
+    pending_search_config: Option<Arc<SearchConfig>>,
     variants: SearchVariantMerger,
     lookups: BTreeMap<DnsName, u64>,
 }
@@ -40,11 +40,11 @@ impl DeniedLookups {
     pub fn add(&mut self, vmid: Vmid, name: DnsName, naming: Arc<SearchConfig>) {
         let gathered = self.0.entry(vmid).or_default();
         let current = Arc::downgrade(&naming);
-        if !gathered.naming.ptr_eq(&current) {
-            gathered.naming = current;
+        if !gathered.search_config.ptr_eq(&current) {
+            gathered.search_config = current;
             gathered.variants = SearchVariantMerger::default();
         }
-        gathered.pending_naming = Some(naming);
+        gathered.pending_search_config = Some(naming);
         *gathered.lookups.entry(name).or_default() += 1;
     }
 
@@ -53,9 +53,9 @@ impl DeniedLookups {
         let mut all = Vec::new();
         for (&vmid, gathered) in &mut self.0 {
             let Some(naming) = gathered
-                .pending_naming
+                .pending_search_config
                 .take()
-                .or_else(|| gathered.naming.upgrade())
+                .or_else(|| gathered.search_config.upgrade())
             else {
                 continue;
             };
@@ -70,7 +70,7 @@ impl DeniedLookups {
         }
         // Forget the containers that have stopped.
         self.0
-            .retain(|_, gathered| gathered.naming.upgrade().is_some());
+            .retain(|_, gathered| gathered.search_config.upgrade().is_some());
         all
     }
 }

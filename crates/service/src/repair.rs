@@ -100,7 +100,7 @@ impl Repairer {
 
     /// Saves what the container's rules have learned. Returns true once they have learned all they
     /// need, or the container has stopped.
-    fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
+    fn save_learned_state(&mut self, vmid: Vmid) -> Result<bool> {
         let ruleset = RulesetLock::take()?;
         let Some(record) = records::running(vmid) else {
             return Ok(true);
@@ -112,7 +112,7 @@ impl Repairer {
 
     fn save_learned(&mut self, vmids: Vec<Vmid>) {
         for vmid in vmids {
-            let outcome = self.copy_learned(vmid);
+            let outcome = self.save_learned_state(vmid);
             if self.error_log.log_err("save the learned leases", outcome) != Some(false) {
                 self.learning.remove(&vmid);
             }

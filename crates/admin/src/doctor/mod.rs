@@ -390,7 +390,7 @@ fn all_findings() -> Result<Vec<Finding>> {
         findings.extend(health::peer(name, version));
     }
     let sections = containers.iter().map(|container| &container.config.current);
-    let usages = pools::survey(sections, &node.storages).unwrap_or_else(|error| {
+    let usages = pools::usage_of_sections(sections, &node.storages).unwrap_or_else(|error| {
         findings.extend(findings_or_warning(
             "the free space for snapshots",
             Err(error),

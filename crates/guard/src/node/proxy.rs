@@ -65,12 +65,12 @@ pub fn remove_state(vmid: Vmid) -> Result<()> {
 
 /// Returns the saved key of the proxy's CA. The key is kept until the container stops, so that
 /// programs which have loaded the certificate keep working.
-pub fn authority_key(vmid: Vmid, init: Init) -> Option<String> {
+pub fn ca_key(vmid: Vmid, init: Init) -> Option<String> {
     let (owner, key): (Init, String) = Location::ProxyKey(vmid).read_or_report()?;
     (owner == init).then_some(key)
 }
 
-pub fn save_authority_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
+pub fn save_ca_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
     Location::ProxyKey(vmid).write(&(init, key))
 }
 

@@ -94,7 +94,7 @@ pub struct ChangedFile<'a> {
 }
 
 /// Returns the section of the report in which a changed file belongs.
-pub fn area(subject: &ChangedFile) -> ChangeCategory {
+pub fn categorize(subject: &ChangedFile) -> ChangeCategory {
     let names: Vec<_> = subject
         .path
         .split('/')
@@ -177,7 +177,7 @@ mod tests {
             ),
         ] {
             for path in paths.split_whitespace() {
-                assert_eq!(area(&subject(path)), expected, "{path}");
+                assert_eq!(categorize(&subject(path)), expected, "{path}");
             }
         }
     }
@@ -185,21 +185,21 @@ mod tests {
     #[test]
     fn neither_a_cache_nor_a_package_hides_what_matters() {
         assert_eq!(
-            area(&ChangedFile {
+            categorize(&ChangedFile {
                 is_privileged: true,
                 ..subject("/var/cache/sh")
             }),
             ChangeCategory::Startup
         );
         assert_eq!(
-            area(&ChangedFile {
+            categorize(&ChangedFile {
                 is_packaged: true,
                 ..subject("/etc/cron.d/x")
             }),
             ChangeCategory::Startup
         );
         assert_eq!(
-            area(&ChangedFile {
+            categorize(&ChangedFile {
                 is_input: true,
                 ..subject("/tmp/work/.cache/a")
             }),

@@ -17,7 +17,7 @@ const BOM: &str = "\u{feff}";
 /// A format-preserving editor for one section of the policy file.
 pub struct Editor {
     document: DocumentMut,
-    place: SectionPath,
+    section_path: SectionPath,
     /// The container id to write into the section, so that a later container with the same VMID
     /// does not inherit the section.
     owner: Option<ContainerId>,
@@ -93,7 +93,7 @@ impl Editor {
         let bom = bytes.starts_with(BOM.as_bytes());
         Ok(Self {
             document,
-            place,
+            section_path: place,
             owner: None,
             bom,
             crlf: text.contains("\r\n"),
@@ -102,11 +102,11 @@ impl Editor {
 
     /// Selects the section that subsequent edits apply to.
     pub(super) fn move_to(&mut self, place: SectionPath) {
-        self.place = place;
+        self.section_path = place;
     }
 
     fn item(&mut self) -> Option<&mut Item> {
-        let path = self.place.path();
+        let path = self.section_path.path();
         path.iter()
             .try_fold(self.document.as_item_mut(), |item, key| {
                 item.as_table_like_mut()?.get_mut(key)
@@ -118,7 +118,7 @@ impl Editor {
     }
 
     fn section(&mut self) -> Result<&mut dyn TableLike, String> {
-        let path = self.place.path();
+        let path = self.section_path.path();
         let mut new_table = Table::new();
         let is_inline = path
             .first()
@@ -188,7 +188,7 @@ impl Editor {
     /// Removes the container's section, including the comments in it. Comments above its header are
     /// kept.
     pub fn remove_section(&mut self) {
-        let &SectionPath::Container(vmid) = &self.place else {
+        let &SectionPath::Container(vmid) = &self.section_path else {
             return;
         };
         let containers = self
@@ -344,7 +344,7 @@ impl Editor {
     /// Fails if the current value of `key` is invalid. Errors in other keys are ignored.
     pub fn check(&self, key: &str) -> Result<(), String> {
         let mut errors = Policy::parse(self.document.to_string().as_bytes())
-            .errors_at(&self.place)
+            .errors_at(&self.section_path)
             .to_vec();
         errors.retain(|error| error.key.as_deref() == Some(key));
         if errors.is_empty() {

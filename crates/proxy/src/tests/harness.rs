@@ -19,7 +19,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use crate::body::ProxyBody;
 use crate::connection::{self, ProxyConfig};
 use crate::supervisor::{SupervisorClient, as_io};
-use crate::tls::{Authority, ClientConfigs};
+use crate::tls::{CertificateAuthority, ClientConfigs};
 use agentguard_proxy_protocol::{
     self, Grant, ProxyMessage, ProxyQuery, RequestRule, SupervisorAnswer, SupervisorMessage,
 };
@@ -100,7 +100,7 @@ async fn mock_supervisor(
 
 /// Builds the proxy's configuration. One CA signs for both the proxy and the mock server.
 fn shared(supervisor: Arc<SupervisorClient>, has_allowlist: bool) -> Arc<ProxyConfig> {
-    let authority = Authority::new(None, &[API.into()]).unwrap();
+    let authority = CertificateAuthority::new(None, &[API.into()]).unwrap();
     let root =
         CertificateDer::from_pem_slice(authority.certificate.as_ref().unwrap().as_bytes()).unwrap();
     let clients = Arc::new(ClientConfigs::with_roots([root]).unwrap());

@@ -106,7 +106,7 @@ fn tools_that_fetch_any_url_are_refused() {
 }
 
 #[test]
-fn a_url_must_have_one_reading() {
+fn ambiguous_urls_are_rejected() {
     assert_eq!(
         hosts::authority("HTTP://A.Example./@b"),
         Some(("a.example".into(), 80))

@@ -46,7 +46,8 @@ fn growing_copies(node: &Node) -> Result<Vec<(Vmid, ConfigSection)>> {
 pub fn require_free_space_for_linked(node: &Node, config: &ConfigSection) -> Result<()> {
     let others = growing_copies(node)?;
     let sections: Vec<_> = others.iter().map(|(_, section)| section).collect();
-    let usages = pools::survey(sections.iter().copied().chain([config]), &node.storages)?;
+    let usages =
+        pools::usage_of_sections(sections.iter().copied().chain([config]), &node.storages)?;
     let Some(shortage) = shortage_for_copy(config, &sections, &usages) else {
         return Ok(());
     };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use agentguard_guestfs::changes::classify::{ChangedFile, area};
+use agentguard_guestfs::changes::classify::{ChangedFile, categorize};
 use agentguard_guestfs::changes::{
     ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind, InodeStamp,
 };
@@ -27,7 +27,7 @@ fn add(
     let is_privileged =
         verb != ChangeKind::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
     let kind = stamp.kind;
-    let area = area(&ChangedFile {
+    let area = categorize(&ChangedFile {
         path,
         kind,
         is_privileged,

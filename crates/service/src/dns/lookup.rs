@@ -63,7 +63,7 @@ struct LookupState {
     limit_log_budget: TokenBucket,
     forwarders: Forwarders,
     /// The container's name resolution settings, loaded on first use.
-    naming: Option<Arc<SearchConfig>>,
+    search_config: Option<Arc<SearchConfig>>,
     /// The names already logged in learn mode, each with whether it had records.
     learned: BTreeSet<(DnsName, bool)>,
     /// Replies by name and record type, each with the time of its lookup.
@@ -164,21 +164,21 @@ impl Lookups {
         self.plans.forget(vmid);
     }
 
-    pub fn naming(&self, vmid: Vmid) -> Arc<SearchConfig> {
+    pub fn search_config(&self, vmid: Vmid) -> Arc<SearchConfig> {
         if let Some(naming) = self
             .shared()
             .guests
             .get(&vmid)
-            .and_then(|guest| guest.naming.clone())
+            .and_then(|guest| guest.search_config.clone())
         {
             return naming;
         }
-        let naming = Arc::new(resolv_conf::naming(vmid));
+        let naming = Arc::new(resolv_conf::search_config(vmid));
         self.shared()
             .guests
             .entry(vmid)
             .or_default()
-            .naming
+            .search_config
             .get_or_insert(naming)
             .clone()
     }
@@ -186,7 +186,7 @@ impl Lookups {
     /// Returns the name under which to log a denied lookup. Returns `None` for routine lookups,
     /// probes by `verify`, and intermediate lookups for an allowed name.
     pub fn name_to_log(&self, vmid: Vmid, name: &DnsName) -> Option<DnsName> {
-        let naming = self.naming(vmid);
+        let naming = self.search_config(vmid);
         let host = search::host_of_srv_query(name).unwrap_or_else(|| name.clone());
         if naming.is_routine(&host) {
             return None;
@@ -315,7 +315,7 @@ impl Lookups {
     /// logged because the query left the node.
     fn learn(&self, vmid: Vmid, name: &DnsName, reply: &UpstreamReply) {
         let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
-        let naming = self.naming(vmid);
+        let naming = self.search_config(vmid);
         let original = naming.original(name);
         if original
             .iter()

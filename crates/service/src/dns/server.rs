@@ -85,7 +85,7 @@ fn event_to_log(
     match (reason, &question.name) {
         (LookupError::Denied, Some(name)) => Some(DnsEvent::Denied(
             lookups.name_to_log(vmid, name)?,
-            lookups.naming(vmid),
+            lookups.search_config(vmid),
         )),
         (LookupError::Denied, None) => Some(DnsEvent::NoHostName),
         (LookupError::Throttled, _) => Some(DnsEvent::Throttled),

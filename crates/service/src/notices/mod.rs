@@ -32,7 +32,7 @@ const IDLE: Duration = Duration::from_secs(60);
 const PARSER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Delays after a notice at which sessions are saved. The second save covers sessions whose notices
 /// were rate-limited.
-const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+const SAVE_DELAYS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
 /// Implements `agentguard internal lease`, which parses a DHCP packet from stdin in an unprivileged
 /// sandbox and prints the reply.
@@ -73,7 +73,7 @@ fn handle_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -
     Ok(has_changed)
 }
 
-fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
+fn save_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
     // The set can be large, so read it before taking the lock, which a quarantine may be waiting
     // for.
     let open = counters::sessions(nftables, vmid)?;
@@ -134,7 +134,7 @@ pub fn run(planner: &Sender<ReplanTrigger>) -> Result<Infallible> {
                     }
                 }
                 Notice::Session(vmid) => {
-                    let [soon, later] = COPY_AFTER.map(|delay| Instant::now() + delay);
+                    let [soon, later] = SAVE_DELAYS.map(|delay| Instant::now() + delay);
                     let next = copies
                         .get(&vmid)
                         .and_then(|times| times.last())
@@ -147,7 +147,7 @@ pub fn run(planner: &Sender<ReplanTrigger>) -> Result<Infallible> {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
                 error_log.log_err(
                     "save the inbound sessions",
-                    copy_sessions(&mut nftables, vmid),
+                    save_sessions(&mut nftables, vmid),
                 );
             }
         }

@@ -161,7 +161,7 @@ impl Supervisor {
         self.nics = nics_inside(self.vmid)?;
         self.redirect.apply(&self.guest.plan, &self.nics)?;
         let setup = ProxySetup {
-            authority_key: proxy::authority_key(self.vmid, self.guest.init),
+            authority_key: proxy::ca_key(self.vmid, self.guest.init),
             names: self.secret_host_names(),
             checks_names: self.guest.plan.egress.is_by_name(),
             has_allowlist: self.guest.plan.egress.is_allowlist(),
@@ -254,7 +254,7 @@ impl Supervisor {
             ProxyMessage::Authority { key, certificate } => {
                 self.pending_setups -= 1;
                 if self.pending_setups == 0 {
-                    proxy::save_authority_key(self.vmid, self.guest.init, &key)?;
+                    proxy::save_ca_key(self.vmid, self.guest.init, &key)?;
                     let variables = self
                         .guest
                         .plan

@@ -88,7 +88,7 @@ const FEATURES: &[Property] = &[
 ];
 
 struct ConfigGenerator {
-    dice: TestRng,
+    rng: TestRng,
     /// One in this many choices uses an unusual spelling.
     deviation_odds: usize,
 }
@@ -97,7 +97,7 @@ pub fn config(seed: u64) -> Vec<u8> {
     let mut rng = TestRng::new(seed);
     let deviation_odds = [usize::MAX, 60, 25, 25, 8][rng.below(5)];
     ConfigGenerator {
-        dice: rng,
+        rng,
         deviation_odds,
     }
     .file()
@@ -105,17 +105,17 @@ pub fn config(seed: u64) -> Vec<u8> {
 
 impl ConfigGenerator {
     fn should_deviate(&mut self) -> bool {
-        self.dice.one_in(self.deviation_odds)
+        self.rng.one_in(self.deviation_odds)
     }
 
     fn either(&mut self, usual: &'static str, odd: &'static str) -> &'static str {
         let choices = if self.should_deviate() { odd } else { usual };
-        self.dice.pick(choices)
+        self.rng.pick(choices)
     }
 
     fn file(&mut self) -> Vec<u8> {
         let mut lines = self.section(12, false);
-        for _ in 0..self.dice.below(4) {
+        for _ in 0..self.rng.below(4) {
             let header = self.either(HEADERS, ODD_HEADERS);
             lines.extend([String::new(), header.into()]);
             lines.extend(self.section(5, header.to_lowercase().contains("pending")));
@@ -135,28 +135,28 @@ impl ConfigGenerator {
         }
         for _ in 0..8 {
             if self.should_deviate() && !bytes.is_empty() {
-                let at = self.dice.below(bytes.len());
+                let at = self.rng.below(bytes.len());
                 let noise = b"\0\t\r\n ,:=#[]%0A\x85\xa0\xff";
-                bytes[at] = noise[self.dice.below(noise.len())];
+                bytes[at] = noise[self.rng.below(noise.len())];
             }
         }
         bytes
     }
 
     fn section(&mut self, most: usize, pending: bool) -> Vec<String> {
-        (0..=self.dice.below(most))
+        (0..=self.rng.below(most))
             .map(|_| self.line(pending))
             .collect()
     }
 
     fn line(&mut self, pending: bool) -> String {
-        let (key, value) = match self.dice.below(if pending { 14 } else { 12 }) {
-            0 => return self.dice.pick(NOTES).into(),
+        let (key, value) = match self.rng.below(if pending { 14 } else { 12 }) {
+            0 => return self.rng.pick(NOTES).into(),
             1 | 2 => return self.either(PLAIN, ODD_PLAIN).into(),
             3 => {
                 let key = self.either(RAW_KEYS, ODD_RAW_KEYS);
                 let between = self.either(": | = ", ":|=| : |\t=\t| ");
-                return format!("{key}{between}{}", self.dice.pick(RAW_VALUES));
+                return format!("{key}{between}{}", self.rng.pick(RAW_VALUES));
             }
             4 | 5 => ("unprivileged", self.either(BOOLEANS, ODD_BOOLEANS).into()),
             6..=8 => (
@@ -169,9 +169,9 @@ impl ConfigGenerator {
                 self.mount(&[MOUNT, &[MOUNT_POINT]].concat()),
             ),
             11 => ("features", self.list(Vec::new(), FEATURES)),
-            _ => ("delete", self.dice.pick(DELETES).into()),
+            _ => ("delete", self.rng.pick(DELETES).into()),
         };
-        let key = if self.should_deviate() && self.dice.one_in(2) {
+        let key = if self.should_deviate() && self.rng.one_in(2) {
             key.to_uppercase()
         } else {
             key.into()
@@ -187,7 +187,7 @@ impl ConfigGenerator {
         let mut volume = || {
             format!(
                 "{}{}",
-                self.dice.pick("||volume="),
+                self.rng.pick("||volume="),
                 self.either(VOLUMES, ODD_VOLUMES)
             )
         };
@@ -203,22 +203,22 @@ impl ConfigGenerator {
 
     fn list(&mut self, mut parts: Vec<String>, properties: &[Property]) -> String {
         for &(key, share, usual, odd) in properties {
-            if self.dice.below(10) < share && !self.should_deviate() {
+            if self.rng.below(10) < share && !self.should_deviate() {
                 parts.push(format!("{key}={}", self.either(usual, odd)));
             }
         }
         if self.should_deviate() {
             parts.push(
-                self.dice
+                self.rng
                     .pick("| |\u{a0}|word|=1|a=|a=b|Firewall=1| ro=1|host-managed=1|volume=0")
                     .into(),
             );
         }
         if self.should_deviate() && !parts.is_empty() {
-            parts.push(parts[self.dice.below(parts.len())].clone());
+            parts.push(parts[self.rng.below(parts.len())].clone());
         }
         for at in 1..parts.len() {
-            parts.swap(at, self.dice.below(at + 1));
+            parts.swap(at, self.rng.below(at + 1));
         }
         parts.join(self.either(",", ", |,,|;| ,"))
     }

@@ -67,7 +67,7 @@ enum RuleLocation {
 }
 
 pub struct FirewallGenerator<'a> {
-    dice: &'a mut TestRng,
+    rng: &'a mut TestRng,
     /// One in this many choices uses an unusual spelling.
     deviation_odds: usize,
     /// Whether to also generate lines that can make the whole ruleset fail to load.
@@ -78,7 +78,7 @@ impl<'a> FirewallGenerator<'a> {
     pub fn new(rng: &'a mut TestRng, allow_fatal: bool) -> Self {
         let deviation_odds = [6, 15, 60, 100_000][rng.below(4)];
         Self {
-            dice: rng,
+            rng,
             deviation_odds,
             allow_fatal,
         }
@@ -86,17 +86,17 @@ impl<'a> FirewallGenerator<'a> {
 
     /// Picks one of the `usual` spellings, or occasionally one of the `odd` ones.
     fn spell(&mut self, usual: &'static str, odd: &'static str) -> &'static str {
-        let choices = if self.dice.one_in(self.deviation_odds) {
+        let choices = if self.rng.one_in(self.deviation_odds) {
             odd
         } else {
             usual
         };
-        self.dice.pick(choices)
+        self.rng.pick(choices)
     }
 
     /// Occasionally picks a value that can make the ruleset fail to load, if `allow_fatal` is set.
     fn risk(&mut self, risky: &'static str) -> Option<&'static str> {
-        (self.allow_fatal && self.dice.one_in(25)).then(|| self.dice.pick(risky))
+        (self.allow_fatal && self.rng.one_in(25)).then(|| self.rng.pick(risky))
     }
 
     fn alias(&mut self, location: RuleLocation) -> &'static str {
@@ -119,9 +119,9 @@ impl<'a> FirewallGenerator<'a> {
         let risky =
             "192.168.020.30|10.0.0.0/08|10.0.0.0/x|10.0.0.1-10.1|+sdn/vnet0-all|+guest/admins";
         self.risk(risky)
-            .unwrap_or_else(|| match (self.dice.below(10), location) {
+            .unwrap_or_else(|| match (self.rng.below(10), location) {
                 (0..=3, _) => self.spell(NETWORKS, ODD_NETWORKS),
-                (4, _) => self.dice.pick(RANGES),
+                (4, _) => self.rng.pick(RANGES),
                 (5 | 6, _) => self.alias(location),
                 (_, RuleLocation::Group) => {
                     self.spell("+admins|+dc/admins|+dc/management", "+Admins|+x|+nonesuch")
@@ -155,13 +155,13 @@ impl<'a> FirewallGenerator<'a> {
             "tcp|tcp|tcp|tcp|udp|icmp",
             "6|17|TCP|ipv6|ip|0|1|icmpv6|58|gre|sctp|06|all",
         );
-        if !self.dice.one_in(self.deviation_odds * 2) {
+        if !self.rng.one_in(self.deviation_odds * 2) {
             self.option(line, ("-p", "--proto|-proto|--p"), protocol);
         }
-        if protocol.contains("icmp") && self.dice.one_in(2) {
+        if protocol.contains("icmp") && self.rng.one_in(2) {
             let icmp_type = self.spell("echo-request|echo-reply", "any|8|packet-too-big");
             self.option(line, ("-icmp-type", "--icmp-type"), icmp_type);
-        } else if !protocol.contains("icmp") && protocol != "sctp" && !self.dice.one_in(5) {
+        } else if !protocol.contains("icmp") && protocol != "sctp" && !self.rng.one_in(5) {
             let ports = self
                 .risk("022|ntp|22:22,80")
                 .unwrap_or_else(|| self.spell(PORTS, ODD_PORTS));
@@ -175,16 +175,16 @@ impl<'a> FirewallGenerator<'a> {
         } else if let Some(ports) = self.risk("echo-request|8|0|80,443|300") {
             self.option(line, ("-dport", "--dport"), ports);
         }
-        if self.dice.one_in(40) {
-            let ports = self.dice.pick("1024:65535|1:65535|0:65535|53|0");
+        if self.rng.one_in(40) {
+            let ports = self.rng.pick("1024:65535|1:65535|0:65535|53|0");
             self.option(line, ("-sport", "--sport"), ports);
         }
     }
 
     fn rule(&mut self, location: RuleLocation) -> String {
-        let mut line = String::from(if self.dice.one_in(12) { "|" } else { "" });
+        let mut line = String::from(if self.rng.one_in(12) { "|" } else { "" });
         line += self.spell("", "||| ");
-        if self.dice.one_in(if location == RuleLocation::Group {
+        if self.rng.one_in(if location == RuleLocation::Group {
             self.deviation_odds * 4
         } else {
             7
@@ -208,16 +208,16 @@ impl<'a> FirewallGenerator<'a> {
                 "ACCEPT|ACCEPT|ACCEPT|DROP|DROP|REJECT",
                 "accept|Drop|DENY|ACCEPT|DROP",
             );
-            let has_macro = self.dice.one_in(4);
+            let has_macro = self.rng.one_in(4);
             line += &if has_macro {
-                format!("{}({action})", self.dice.pick(MACROS))
+                format!("{}({action})", self.rng.pick(MACROS))
             } else {
                 action.into()
             };
             let has_service = if has_macro {
-                self.dice.one_in(self.deviation_odds)
+                self.rng.one_in(self.deviation_odds)
             } else {
-                !self.dice.one_in(4)
+                !self.rng.one_in(4)
             };
             if has_service {
                 self.service(&mut line);
@@ -227,17 +227,17 @@ impl<'a> FirewallGenerator<'a> {
                 (("-dest", "--dest"), 6),
                 (("-source", "-src"), self.deviation_odds * 4),
             ] {
-                if self.dice.one_in(odds) {
+                if self.rng.one_in(odds) {
                     let operand = self.operand(location);
                     self.option(&mut line, names, operand);
                 }
             }
-            if self.dice.one_in(3) {
+            if self.rng.one_in(3) {
                 let level = self.spell("nolog|info", "warning|warn|error|INFO");
                 self.option(&mut line, ("-log", "--log"), level);
             }
         }
-        if self.dice.one_in(if location == RuleLocation::Group {
+        if self.rng.one_in(if location == RuleLocation::Group {
             self.deviation_odds * 2
         } else {
             6
@@ -248,7 +248,7 @@ impl<'a> FirewallGenerator<'a> {
     }
 
     fn rules(&mut self, header: String, most: usize, location: RuleLocation) -> Vec<String> {
-        let count = self.dice.below(most + 1);
+        let count = self.rng.below(most + 1);
         std::iter::once(header)
             .chain((0..count).map(|_| self.rule(location)))
             .collect()
@@ -262,7 +262,7 @@ impl<'a> FirewallGenerator<'a> {
     }
 
     fn set(&mut self, name: &str) -> Vec<String> {
-        let name = if self.dice.one_in(self.deviation_odds) {
+        let name = if self.rng.one_in(self.deviation_odds) {
             name.to_uppercase()
         } else {
             name.into()
@@ -270,13 +270,13 @@ impl<'a> FirewallGenerator<'a> {
         let start = self.spell("[IPSET ", "[ipset |[IPSET\t |[IPSET");
         let end = self.spell("]|] # who", "]#]| ]|] x");
         let mut lines = vec![format!("{start}{name}{end}")];
-        for _ in 0..self.dice.below(5) {
-            let nomatch = if self.dice.one_in(5) {
+        for _ in 0..self.rng.below(5) {
+            let nomatch = if self.rng.one_in(5) {
                 self.spell("!", "! |!!")
             } else {
                 ""
             };
-            let value = match self.dice.below(12) {
+            let value = match self.rng.below(12) {
                 0 | 1 => self.spell("dc/office|vpn", "Office|guest/office|nonesuch"),
                 2 => self.spell("10.8.0.2", "0.0.0.0/0|::/00"),
                 _ => self.member(),
@@ -313,7 +313,7 @@ impl<'a> FirewallGenerator<'a> {
                 .to_owned(),
         ];
         for &(usual, odd, odds) in options {
-            if self.dice.one_in(odds) {
+            if self.rng.one_in(odds) {
                 lines.push(self.spell(usual, odd).into());
             }
         }
@@ -321,17 +321,17 @@ impl<'a> FirewallGenerator<'a> {
     }
 
     fn assemble(&mut self, mut sections: Vec<Vec<String>>) -> String {
-        if self.dice.one_in(self.deviation_odds) {
-            let one = self.dice.below(sections.len());
-            let other = self.dice.below(sections.len());
+        if self.rng.one_in(self.deviation_odds) {
+            let one = self.rng.below(sections.len());
+            let other = self.rng.below(sections.len());
             sections.swap(one, other);
         }
-        let newline = if self.dice.one_in(self.deviation_odds * 8) {
+        let newline = if self.rng.one_in(self.deviation_odds * 8) {
             "\r\n"
         } else {
             "\n"
         };
-        let mut text = String::from(if self.dice.one_in(self.deviation_odds * 8) {
+        let mut text = String::from(if self.rng.one_in(self.deviation_odds * 8) {
             "\u{feff}"
         } else {
             ""
@@ -339,7 +339,7 @@ impl<'a> FirewallGenerator<'a> {
         for line in sections.concat() {
             text.extend([self.spell("", " |\t|\n|# note\n"), &line, newline]);
         }
-        if self.dice.one_in(self.deviation_odds) {
+        if self.rng.one_in(self.deviation_odds) {
             text.pop();
         }
         text
@@ -361,7 +361,7 @@ impl<'a> FirewallGenerator<'a> {
                 5,
             ),
         ])];
-        let names = if self.dice.one_in(5) {
+        let names = if self.rng.one_in(5) {
             &["office", "vpn", "local_network"][..]
         } else {
             &["office", "vpn"]
@@ -373,7 +373,7 @@ impl<'a> FirewallGenerator<'a> {
             ("blacklist", 6),
             ("admins", self.deviation_odds * 2),
         ] {
-            if self.dice.one_in(odds) {
+            if self.rng.one_in(odds) {
                 sections.push(self.set(name));
             }
         }
@@ -400,7 +400,7 @@ impl<'a> FirewallGenerator<'a> {
             ),
         ]);
         let mut sections = vec![options, self.rules("[RULES]".into(), 3, RuleLocation::Node)];
-        if self.dice.one_in(self.deviation_odds) {
+        if self.rng.one_in(self.deviation_odds) {
             sections.push(self.aliases(&["lab"]));
             sections.push(self.rules("IN ACCEPT -source lab".into(), 1, RuleLocation::Node));
             sections.push(vec!["[RULES]".into(), "IN DROP -source lab".into()]);
@@ -424,10 +424,10 @@ impl<'a> FirewallGenerator<'a> {
             ),
             ("ipfilter: 1", "ipfilter:0", 150),
         ])];
-        if self.dice.one_in(2) {
+        if self.rng.one_in(2) {
             sections.extend([self.aliases(&["office"]), self.set("admins")]);
         }
-        if self.dice.one_in(100) {
+        if self.rng.one_in(100) {
             sections.push(self.set("ipfilter-net0"));
         }
         sections.push(self.rules("[RULES]".into(), 8, RuleLocation::Guest));
@@ -449,20 +449,20 @@ impl<'a> FirewallGenerator<'a> {
             "2001:db8::/32",
             "::/0",
         ];
-        if self.dice.one_in(10) {
+        if self.rng.one_in(10) {
             routes.splice(2..2, ["192.0.0.0/4", "192.168.0.0/16"]);
         }
-        let hostname = if self.dice.one_in(4) {
+        let hostname = if self.rng.one_in(4) {
             "192.168.1.5|10.0.0.5|2001:db8:10::5"
         } else {
             "192.168.10.5"
         };
         Inputs {
-            cluster_fw: (!self.dice.one_in(50)).then(|| self.cluster_fw().into()),
-            host_fw: self.dice.one_in(2).then(|| self.host_fw().into()),
+            cluster_fw: (!self.rng.one_in(50)).then(|| self.cluster_fw().into()),
+            host_fw: self.rng.one_in(2).then(|| self.host_fw().into()),
             host_fw_path: "/etc/pve/nodes/pve/host.fw".into(),
             services: SERVICES.into(),
-            hostname_addresses: vec![self.dice.address(hostname)],
+            hostname_addresses: vec![self.rng.address(hostname)],
             interfaces: interfaces
                 .map(|(name, address)| InterfaceAddress {
                     name: name.into(),

@@ -77,7 +77,7 @@ fn in_use<'a>(
 }
 
 /// Returns the usage of the storages that these config sections use, querying each storage once.
-pub fn survey<'a>(
+pub fn usage_of_sections<'a>(
     sections: impl IntoIterator<Item = &'a ConfigSection>,
     storages: &'a Storages,
 ) -> Result<StorageUsages> {
@@ -88,7 +88,7 @@ pub fn survey<'a>(
 
 /// Like [`survey`], but only for storages that report the space held by snapshots. A storage whose
 /// query fails is omitted.
-pub fn survey_held<'a>(
+pub fn snapshot_usage_of_sections<'a>(
     sections: impl IntoIterator<Item = &'a ConfigSection>,
     storages: &'a Storages,
 ) -> StorageUsages {
