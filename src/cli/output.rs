@@ -27,16 +27,9 @@ pub struct OutputFormat {
 
 /// An error that the command has already reported in its output. The caller only sets the exit
 /// status.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the command failed")]
 pub struct AlreadyReported;
-
-impl Display for AlreadyReported {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("the command failed")
-    }
-}
-
-impl std::error::Error for AlreadyReported {}
 
 /// The JSON document for an error.
 #[derive(Serialize)]

@@ -49,7 +49,7 @@ step "Too many learned names never produce an invalid policy"
 applied=$(cat $policy_file)
 echo "${learning/'"*.example.net"'/$(seq -f '"n%g.example.com",' 510)}" >$policy_file
 exits 1 agentguard domains 101 --apply --yes
-says 'room for 2' "allow 101 '\*.example.org'"
+says 'can take only 2' "allow 101 '\*.example.org'"
 wildcard=$(grep -o 'agentguard allow 101 .*' <<<"$out")
 printed=$(agentguard domains 101)
 too_long=$(cat $policy_file)

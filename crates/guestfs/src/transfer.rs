@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use agentguard_sys::fs::DiskSpace;
+use agentguard_sys::mounts;
 
 use crate::extract::Extract;
 use crate::job::{NewOwner, WorkerJob};
@@ -46,15 +46,12 @@ pub struct Transfer<'a> {
 /// file system free.
 pub fn usable_space_at(path: &Path) -> Result<u64> {
     let path = std::path::absolute(path)?;
-    let space = DiskSpace::at(
+    let space = mounts::disk_space(
         path.ancestors()
             .find(|above| above.exists())
             .unwrap_or(&path),
     )?;
-    Ok(space
-        .available_blocks
-        .saturating_sub(space.total_blocks / 20)
-        .saturating_mul(space.block_size))
+    Ok(space.available.saturating_sub(space.total / 20))
 }
 
 /// Combines the results of the sender and the receiver. When one side fails, the other only sees a

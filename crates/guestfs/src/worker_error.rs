@@ -29,7 +29,8 @@ impl FailureKind {
 }
 
 /// A job's error in serializable form.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
 pub struct WorkerError {
     kind: FailureKind,
     /// The message of the error, followed by those of its causes.
@@ -45,10 +46,4 @@ impl WorkerError {
     }
 }
 
-impl fmt::Display for WorkerError {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
 
-impl std::error::Error for WorkerError {}

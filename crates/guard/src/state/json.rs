@@ -16,20 +16,14 @@ use crate::node::log::syslog;
 
 /// The error for a state file that was read but cannot be parsed. The parser's message is omitted,
 /// because it can quote a private key.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the file is damaged at line {line}, column {column}")]
 pub struct DamagedFile {
     line: usize,
     column: usize,
 }
 
-impl fmt::Display for DamagedFile {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { line, column } = self;
-        write!(f, "the file is damaged at line {line}, column {column}")
-    }
-}
 
-impl std::error::Error for DamagedFile {}
 
 /// Reads a JSON file. Returns `None` only if the file does not exist.
 ///

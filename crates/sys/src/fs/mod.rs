@@ -4,8 +4,8 @@
 
 mod file;
 mod metadata;
-mod space;
+
 
 pub use file::{create_unnamed_file, extended_attribute, seek_data};
 pub use metadata::{FileMode, FileTime, FileType, Metadata, Owner};
-pub use space::DiskSpace;
+

@@ -53,14 +53,9 @@ impl Record {
 }
 
 /// Error context which means that the rules were loaded, but their record could not be written.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("cannot record the rules")]
 pub struct NotRecorded;
-
-impl fmt::Display for NotRecorded {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("cannot record the rules")
-    }
-}
 
 /// The lock that keeps the kernel's rules and their records consistent.
 ///
