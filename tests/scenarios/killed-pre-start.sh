@@ -20,7 +20,7 @@ for ((n = 1; ; n++)); do
     step "At step $n"
     echo "$own" >$file
     kill_in pre-start $n
-    sh -c 'agentguard 101 pre-start; true' >/dev/null 2>&1
+    sh -c '/var/lib/vz/snippets/agentguard 101 pre-start; true' >/dev/null 2>&1
     restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     holds "the file is the old one or the new one" test "$(content)" = "$own" -o "$(content)" = "$whole"
