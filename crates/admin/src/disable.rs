@@ -51,12 +51,12 @@ fn previous_hookscript(steps: &mut Steps<impl Platform>, container: &Container) 
         let script = last_good.or(identity.own_chain).unwrap_or("SCRIPT".into());
         let finding = Finding::warn(
             Id::Chain,
-            "cannot tell from the policy whether it had a hookscript before",
+            "cannot tell from the policy whether the container had a hookscript before",
         );
         steps
             .findings
             .push(finding.at(POLICY_FILE, None).fix(Fix::run(
-                "if it had",
+                "if it had one",
                 command!["pct", "set", vmid, "--hookscript", script],
             )));
         return None;
@@ -98,7 +98,7 @@ fn remove_rules(
     if was_guarded || container.is_guarded() || platform.has_rules(vmid) {
         steps.run(
             format!(
-                "remove its rules from {} and from the kernel",
+                "remove the container's rules from {} and from the kernel",
                 firewall_file(vmid)
             ),
             || {

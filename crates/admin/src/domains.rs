@@ -88,12 +88,12 @@ impl DomainReview {
         // strict.
         let use_strict = policy.egress == Egress::Strict
             || (policy.egress == Egress::Learn && shared.egress == Egress::Strict);
-        let own: Vec<_> = policy
+        let own_domains: Vec<_> = policy
             .domains
             .iter()
             .filter(|entry| !shared.domains.contains(entry))
             .collect();
-        let own_names: usize = own.iter().map(|(_, names)| names.len()).sum();
+        let own_names: usize = own_domains.iter().map(|(_, names)| names.len()).sum();
         Ok(Self {
             vmid,
             has_records: !events.is_empty(),
@@ -102,10 +102,13 @@ impl DomainReview {
                 .iter()
                 .map(|(entry, _)| entry.to_string())
                 .collect(),
-            own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
+            own_entries: own_domains
+                .iter()
+                .map(|(entry, _)| entry.to_string())
+                .collect(),
             learned,
             capacity: MAX_ENTRIES
-                .saturating_sub(own.len())
+                .saturating_sub(own_domains.len())
                 .min(MAX_DOMAINS.saturating_sub(own_names)),
             egress: if use_strict {
                 Egress::Strict

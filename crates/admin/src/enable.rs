@@ -134,7 +134,9 @@ fn confine(
                 .findings
                 .extend(closed_ports(&plan, &platform.listening_ports(init)));
         }
-        steps.run("confine it now", || HeldLock::enforce(&permit))?;
+        steps.run("confine the running container", || {
+            HeldLock::enforce(&permit)
+        })?;
     }
     let old = container.firewall.as_deref();
     if permit
@@ -163,7 +165,8 @@ fn take_first_snapshot(
     let identity = Identity::of(&container, &node.policy);
     if container.is_template() {
         let mut message =
-            "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
+            "the container is a template: each clone is guarded, and takes its own snapshots"
+                .to_owned();
         if node.policy.has_section(vmid) {
             message += &match identity.policy.profile {
                 Some(name) => {
@@ -207,7 +210,7 @@ fn take_first_snapshot(
                 } else {
                     ""
                 };
-                let message = format!("it has no base snapshot{effect}");
+                let message = format!("the container has no base snapshot{effect}");
                 steps.findings.push(Finding {
                     severity: Severity::Warn,
                     message,
@@ -315,7 +318,7 @@ fn check_result(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<NetworkP
     if let Some(init) = init
         && !platform.await_leases(&plan, init, Duration::from_secs(5))?
     {
-        let message = "no DHCP server confirmed its address, so it is offline until its next lease";
+        let message = "no DHCP server confirmed the container's address, so it is offline until its next lease";
         steps
             .findings
             .push(Finding::warn(Id::NoLease, message).fix(command!["pct", "reboot", vmid]));
@@ -326,7 +329,10 @@ fn check_result(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<NetworkP
     {
         match finding.severity {
             Severity::Refuse => {
-                let message = format!("its next start would be refused: {}", finding.message);
+                let message = format!(
+                    "the container's next start would be refused: {}",
+                    finding.message
+                );
                 steps.findings.push(Finding {
                     severity: Severity::Warn,
                     message,

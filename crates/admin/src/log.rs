@@ -95,10 +95,12 @@ impl LogQuery {
         Ok(self.select(events))
     }
 
-    /// Reads the selected events of all streams. Also returns the position from which to follow the log.
+    /// Reads the selected events of all streams. Also returns the position from which to follow the
+    /// log.
     pub fn open(self) -> Result<(ContainerLog, LogPosition)> {
         let vmid = self.vmid;
-        // Ignore errors: the existing log can be shown even if the pending entries cannot be written.
+        // Ignore errors: the existing log can be shown even if the pending entries cannot be
+        // written.
         let _ = flush(vmid);
         let mut reader = LogReader::new(vmid, &LogStream::ALL);
         let events = self.read(&mut reader)?;
@@ -122,7 +124,8 @@ impl LogPosition {
 }
 
 impl LogFollower {
-    /// Waits briefly and returns the new events. Logs the denials itself if the service is not running.
+    /// Waits briefly and returns the new events. Logs the denials itself if the service is not
+    /// running.
     pub fn poll(&mut self) -> Vec<Event> {
         let LogPosition { query, reader } = &mut self.position;
         std::thread::sleep(FOLLOW_INTERVAL);

@@ -1,4 +1,4 @@
-//! Brings the state that earlier releases stored up to date. The package runs this after an upgrade.
+//! Migrates the state stored by earlier releases. The package runs this after an upgrade.
 //!
 //! Every step can be repeated. Marks need no step here: the service rewrites the mark of a running
 //! container, and a start rewrites that of any other, including one restored from an old backup.
@@ -13,7 +13,7 @@ use crate::quarantine::freezer;
 /// Runs all migrations. A failure of one does not prevent the others.
 pub fn migrate() -> Result<()> {
     let frozen = flag_frozen_containers().context("cannot check for frozen containers");
-    // Reading the secrets narrows those of release 0.2.0, so writing them back completes the step.
+    // Reading the secrets converts those of release 0.2.0, so they only need to be written back.
     let secrets = pmxcfs::edit_secrets(|_| ()).context("cannot update the stored secrets");
     frozen.and(secrets)
 }

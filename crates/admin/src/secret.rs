@@ -209,9 +209,9 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
             label,
             command!["agentguard", "set", vmid, "--secrets", join_commas(others)],
         );
-        steps
-            .findings
-            .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
+        steps.findings.push(
+            Finding::warn(Id::NoSecret, format!("CT {vmid} still lists the secret")).fix(fix),
+        );
     }
     Ok(SecretRemoved { name: name.clone() })
 }

@@ -37,12 +37,12 @@ pub fn node() -> Result<Node> {
 pub fn node_with(policy: Policy) -> Result<Node> {
     let name = pmxcfs::node_name()?;
     let storages = pmxcfs::storages()?;
-    let around = surroundings::gather(&name, &storages)?;
+    let environment = surroundings::gather(&name, &storages)?;
     Ok(Node {
         name,
         policy,
         storages,
-        environment: around,
+        environment,
         service_is_up: service::is_running(),
     })
 }
@@ -264,7 +264,7 @@ pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
     })
 }
 
-/// Returns pairs of an alternative interface name and its interface. Returns none before PVE 9
+/// Returns pairs of an alternative interface name and its interface. Empty before PVE 9
 /// (Debian 13), the first version that resolves alternative names in rules.
 fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
     if files::read_text("/etc/debian_version")?.starts_with("12.") {

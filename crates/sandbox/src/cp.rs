@@ -131,10 +131,10 @@ pub fn to_archive(
         max_bytes,
         free_space: Some(spool.capacity),
     };
-    let tally = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
+    let stats = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
     drop(view);
     spool.replay(output)?;
-    Ok(tally)
+    Ok(stats)
 }
 
 /// Extracts a tar archive into a guest's directory.

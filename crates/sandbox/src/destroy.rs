@@ -59,7 +59,7 @@ fn describe_loss(run: &RunRecord) -> String {
     } else {
         format!(", and {undelivered} was not copied out")
     };
-    format!("It is the copy of the {state} {run}{loss}. ")
+    format!("This container is the copy of the {state} {run}{loss}. ")
 }
 
 /// The result of `destroy`.

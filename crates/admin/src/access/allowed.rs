@@ -122,7 +122,7 @@ pub fn blocking_proxmox_rule(situation: &NetworkState, to: Destination) -> Optio
     Some(if to.port == 53 {
         finding
     } else {
-        finding.fix("let its internet traffic pass in Proxmox's firewall")
+        finding.fix("let the container's internet traffic pass in Proxmox's firewall")
     })
 }
 
@@ -179,7 +179,7 @@ fn obstacles(situation: &NetworkState, opening: &AccessEntry, entry: AllowEntry)
         reasons.push(reason);
         if part.state() == ReachState::Unknown && layer.is_agentguard() {
             findings.push(
-                Finding::warn(Id::Unchecked, "not all of it was checked")
+                Finding::warn(Id::Unchecked, "only part of the entry was checked")
                     .because(&layer.reach.because),
             );
         } else if layer.is_agentguard() && is_all_blocked {

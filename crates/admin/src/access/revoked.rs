@@ -212,9 +212,9 @@ impl Revocation<'_> {
         let mut findings = Vec::new();
         if let Some(flow) = open(&[Decision::Internet, Decision::ByName]) {
             let because = if plan.egress == Egress::Internet {
-                "it is on the internet, which is open; `deny` blocks all ports of an address"
+                "the address is on the internet, which is open; `deny` blocks all ports of an address"
             } else {
-                "an allowed name resolves to it; `deny` blocks all ports of an address"
+                "an allowed name resolves to the address; `deny` blocks all ports of an address"
             };
             let option = if entry.net == Net::ALL {
                 ["--egress", "none"].map(String::from)
@@ -242,7 +242,7 @@ impl Revocation<'_> {
                 Id::StillOpen,
                 format!("port 53 of {} is still open", flow.peer),
             )
-            .because("it is one of the container's resolvers; names resolve only while it has one");
+            .because("the address is one of the container's resolvers; names resolve only while it has one");
             findings.push(
                 finding
                     .key("dns")

@@ -100,7 +100,7 @@ impl From<TrialOutcome> for TrialResult {
 fn how_to_confirm(deadline: i64) -> String {
     let left = (deadline - clock::now()).max(0);
     format!(
-        "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
+        "it will be disabled again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
     )
 }
 
@@ -126,7 +126,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<TrialResult> {
     }
     ensure!(
         systemd::is_enabled(REVERT_UNIT),
-        "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
+        "nothing would disable the firewall again after a reboot; first run: systemctl enable {REVERT_UNIT}"
     );
     ensure!(
         !trial_record::running_daemons().is_empty(),
@@ -142,7 +142,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<TrialResult> {
         stopped: Vec::new(),
     };
     steps.run(
-        format!("have {REVERT_UNIT} switch it off after {seconds} s"),
+        format!("have {REVERT_UNIT} disable the firewall after {seconds} s"),
         || {
             trial_record::save(&trial)?;
             systemd::systemctl(&["restart", REVERT_UNIT])
@@ -165,7 +165,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<TrialResult> {
         let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
         steps
             .findings
-            .push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
+            .push(finding.fix("see `pve-firewall status`, or use a longer --timeout"));
         return Ok(TrialOutcome::Expired.into());
     }
     Ok(TrialOutcome::OnTrial { deadline }.into())
@@ -196,7 +196,7 @@ pub fn confirm(steps: &mut Steps) -> Result<TrialResult> {
         }
         let finding = Finding::refuse(
             Id::NoTrial,
-            "it is off; if it was on trial, the time ran out",
+            "the datacenter firewall is off; if it was on trial, the time ran out",
         );
         steps
             .findings

@@ -63,7 +63,7 @@ fn installation(node: &Node) -> Vec<Finding> {
     if !service::is_running() || !systemd::is_enabled(SERVICE) {
         let message = format!("{} is not running, or not enabled", SERVICE);
         let finding = Finding::warn(Id::Service, message).because(
-            "without it, flushed rules are not loaded again, and no name resolves under an allowlist",
+            "without the service, flushed rules are not loaded again, and no name resolves under an allowlist",
         );
         findings.push(finding.fix(command!["systemctl", "enable", "--now", SERVICE]));
     }
@@ -188,7 +188,7 @@ fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> V
         if !off.is_empty() {
             let finding = Finding::note(
                 Id::ProxmoxLayerOff,
-                format!("it has no second layer: {}", join(off)),
+                format!("the container has no second layer: {}", join(off)),
             );
             findings
                 .push(finding.fix("that takes up to 10 s; after that, see `pve-firewall status`"));
@@ -264,7 +264,7 @@ fn kernel() -> Result<Vec<Finding>> {
                     status.full.join("; ")
                 );
                 let fix = Fix::run(
-                    "find the program in it that opens so many connections, or empty the tables",
+                    "find the program in the container that opens so many connections, or empty the tables",
                     command!["pct", "reboot", vmid],
                 );
                 Finding::warn(Id::TableFull, message).fix(fix)
@@ -385,7 +385,7 @@ fn all_findings() -> Result<Vec<Finding>> {
         let version = if member.online == 1 {
             peers::version(name, member).map_err(|e| format!("{e:#}"))
         } else {
-            Err("it is offline".into())
+            Err("the node is offline".into())
         };
         findings.extend(health::peer(name, version));
     }

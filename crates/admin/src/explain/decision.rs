@@ -127,9 +127,9 @@ pub fn name(plan: &NetworkPlan, name: &DnsName, port: Option<u16>) -> LayerVerdi
         }
         (_, _, Some(port)) if plan.allows_name(name) => agentguard_layer(
             false,
-            format!("no `domains` entry allows port {port} of it"),
+            format!("no `domains` entry allows port {port} of that name"),
         ),
-        (_, None, _) => agentguard_layer(false, "no `domains` entry matches it".into()),
+        (_, None, _) => agentguard_layer(false, "no `domains` entry matches the name".into()),
         (_, Some(domain @ Domain::WithPort(..)), _) => agentguard_layer(
             true,
             format!("`domains` has {domain}, so that port is open"),
@@ -149,7 +149,7 @@ pub fn name(plan: &NetworkPlan, name: &DnsName, port: Option<u16>) -> LayerVerdi
 /// currently resolves to the peer's address.
 pub fn kernel(
     plan: &NetworkPlan,
-    around: &NodeNetwork,
+    node_network: &NodeNetwork,
     flow: Flow,
     dhcp_servers: &[Ipv4Addr],
     admitted: bool,
@@ -169,8 +169,8 @@ pub fn kernel(
     let passes = decision.is_allowed() || (decision == Decision::ByName && admitted);
     let because = match decision {
         Decision::Allowed(entry) => format!("the `allow` entry {entry} allows it"),
-        Decision::Resolver => "it is one of the container's resolvers".into(),
-        Decision::Internet => "it is on the internet".into(),
+        Decision::Resolver => "the address is one of the container's resolvers".into(),
+        Decision::Internet => "the address is on the internet".into(),
         Decision::ByName if admitted => "an allowed name currently resolves to this address".into(),
         Decision::ByName => "no recent lookup of an allowed name returned this address".into(),
         Decision::OnlyProxied => {
@@ -181,7 +181,7 @@ pub fn kernel(
             "other DNS servers are blocked; agentguard answers the container's DNS".into()
         }
         Decision::NoInternet => NO_INTERNET.into(),
-        Decision::Local(net) => match local::origin(peer, around) {
+        Decision::Local(net) => match local::origin(peer, node_network) {
             Some(origin) => {
                 format!("{peer} is local, as it is {origin}, and no `allow` entry allows it")
             }

@@ -106,7 +106,8 @@ impl NetworkState {
     /// Returns the verdict for a peer that is reachable only through disconnected NICs. `None`
     /// stands for a host name.
     ///
-    /// This is separate from `layers`, because `allow` and `revoke` judge the rules, which outlast a disconnection.
+    /// This is separate from `layers`, because `allow` and `revoke` judge the rules, which outlast
+    /// a disconnection.
     pub fn disconnection(&self, peer: Option<Ipv4Addr>) -> Option<LayerVerdict> {
         let is_on_link = |nic: &Nic| {
             nic.address
@@ -184,7 +185,7 @@ impl NetworkState {
             && let Some(addresses) = self.local_addresses_of(name)
         {
             let because = format!(
-                "it last resolved to {}, which is blocked as local",
+                "the name last resolved to {}, which is blocked as local",
                 join(addresses)
             );
             layer.reach = Reach::new(ReachState::Blocked, because);

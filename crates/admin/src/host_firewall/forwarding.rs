@@ -53,9 +53,13 @@ fn dropping_chains(listing: &str) -> Vec<([&str; 3], &str)> {
 
 /// Returns a warning for each dropping chain that this NIC's packets traverse, and that has no
 /// accept rule for them.
-pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &NodeNetwork) -> Vec<Finding> {
+pub fn foreign_drops(
+    forwarding: &Forwarding,
+    nic: &Nic,
+    node_network: &NodeNetwork,
+) -> Vec<Finding> {
     let bridge = &nic.bridge;
-    let routed = is_routed(bridge, nic.gateway, around);
+    let routed = is_routed(bridge, nic.gateway, node_network);
     if !routed && !forwarding.filters_bridges {
         return Vec::new();
     }

@@ -108,7 +108,9 @@ fn notes_step(steps: &mut Steps<impl Platform>, vmid: Vmid, missing: IfMissing) 
     if is_needed().unwrap_or(true) {
         let fix =
             format!("the Notes are informational only; `agentguard enable {vmid}` tries again");
-        steps.try_run("update its Notes", &fix, || write(platform, vmid, missing));
+        steps.try_run("update the container's Notes", &fix, || {
+            write(platform, vmid, missing)
+        });
     }
 }
 

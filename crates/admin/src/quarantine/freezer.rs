@@ -79,7 +79,8 @@ pub fn suspend(vmid: Vmid) -> Result<()> {
             .contains("frozen 1")
             .then_some(()))
     };
-    files::poll(FREEZE_TIMEOUT, is_done)?.context("some of its processes are stuck in the kernel")
+    files::poll(FREEZE_TIMEOUT, is_done)?
+        .context("some of the container's processes are stuck in the kernel")
 }
 
 /// Like [`suspend`], but also makes the service keep the container frozen.

@@ -101,17 +101,17 @@ impl Summary for QuarantineResult {
 pub fn quarantine(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<QuarantineResult> {
     let platform = steps.platform;
     let container = platform.guarded_container(vmid)?;
-    let marked = steps.run("cut all its traffic", || {
+    let marked = steps.run("block all of the container's traffic", || {
         block_and_record(platform, &container)
     })?;
     let again = || {
         Fix::run(
-            "its traffic is blocked regardless; to try again",
+            "the container's traffic is blocked regardless; to try again",
             command!["agentguard", "quarantine", vmid],
         )
     };
     if platform.is_running(vmid) {
-        steps.try_run("freeze it", again(), || {
+        steps.try_run("freeze the container", again(), || {
             platform.freeze_if_quarantined(vmid)
         });
     }
@@ -187,9 +187,9 @@ pub fn release(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<ReleaseRe
     // Thaw first, so that a failure leaves the container quarantined and the command can be
     // repeated.
     if let Some(init) = locked.init() {
-        steps.run("thaw it", || platform.thaw(vmid, init))?;
+        steps.run("thaw the container", || platform.thaw(vmid, init))?;
     }
-    steps.run("restore its network access", || {
+    steps.run("restore the container's network access", || {
         HeldLock::write_firewall(&permit)?;
         platform.clear_quarantine_flag(vmid, &known_ids(facts.container()))?;
         platform.log(vmid, EventKind::Quarantine, "released");

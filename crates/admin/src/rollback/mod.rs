@@ -248,7 +248,7 @@ fn prepare_policy(
 fn await_replication(steps: &mut Steps<impl Platform>, vmid: Vmid) -> Result<()> {
     let platform = steps.platform;
     if !platform.await_replication(vmid, Duration::ZERO)? {
-        steps.run("wait for its replication", || {
+        steps.run("wait for the container's replication", || {
             ensure!(
                 platform.await_replication(vmid, REPLICATION_WAIT_TIMEOUT)?,
                 "see `pvesr status --guest {vmid}`"
@@ -293,10 +293,10 @@ fn while_stopped_by_ha<P: Platform>(
     work: impl FnOnce(&mut Steps<P>) -> Result<()>,
 ) -> Result<Option<String>> {
     let platform = steps.platform;
-    let stopped = steps.run("stop it through HA", || {
+    let stopped = steps.run("stop the container through HA", || {
         ensure!(
             !platform.ha_stop(vmid)?.has_failed(),
-            "HA has given up on it; see `ha-manager status`"
+            "HA has given up on the container; see `ha-manager status`"
         );
         Ok(())
     });
@@ -307,12 +307,12 @@ fn while_stopped_by_ha<P: Platform>(
         return Err(match platform.ha_request_start(vmid) {
             Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
             Err(_) => anyhow!(
-                "{error:#}; to make HA start it again: {}",
+                "{error:#}; to make HA start the container again: {}",
                 judge::ha::recovery_command(vmid)
             ),
         });
     }
-    steps.run("start it again through HA", || {
+    steps.run("restart the container through HA", || {
         let resource = platform.ha_start(vmid)?;
         let node = resource.runs_on().with_context(|| {
             format!(
@@ -440,7 +440,7 @@ pub fn rollback(
         work(steps)?;
     }
     if restart == Restart::Directly {
-        steps.run("start it again", || platform.pct("start", vmid, &[]))?;
+        steps.run("restart the container", || platform.pct("start", vmid, &[]))?;
     }
     if !steps.dry_run {
         steps

@@ -59,7 +59,8 @@ pub fn in_progress(vmid: Vmid) -> Finding {
 /// Returns a note if replication must run again after a rollback, which removes the jobs' newer
 /// snapshots.
 pub fn must_run(jobs: &[ReplicationJob], volumes: &[Vec<String>]) -> Option<Finding> {
-    let message = "none of its snapshots can be deleted until it has been replicated again";
+    let message =
+        "none of the container's snapshots can be deleted until it has been replicated again";
     Some(Finding {
         fix: blocks_deleting(jobs, volumes)?.fix,
         ..Finding::note(Id::Replication, message)

@@ -211,8 +211,10 @@ impl ProbeRun<'_> {
     fn not_confined(&self) -> Option<Finding> {
         let vmid = self.plan.vmid;
         if self.plan.quarantined {
-            let finding =
-                Finding::refuse(Id::Quarantined, "it is quarantined, so it has no network");
+            let finding = Finding::refuse(
+                Id::Quarantined,
+                "the container is quarantined, so it has no network",
+            );
             return Some(finding.fix(command!["agentguard", "release", vmid]));
         }
         if self.has_rules {
@@ -221,7 +223,10 @@ impl ProbeRun<'_> {
                 ..finding
             });
         }
-        let finding = Finding::refuse(Id::Unconfined, "it runs without agentguard's rules");
+        let finding = Finding::refuse(
+            Id::Unconfined,
+            "the container runs without agentguard's rules",
+        );
         Some(finding.fix(command!["agentguard", "enable", vmid]))
     }
 
@@ -277,7 +282,7 @@ impl ProbeRun<'_> {
         if let Some(probe) = failed.iter().find(|probe| probe.found_untrusted_server) {
             let finding = Finding::refuse(
                 Id::NameUnusable,
-                format!("it cannot use its secret for {}", probe.target),
+                format!("the container cannot use its secret for {}", probe.target),
             );
             let fix = Fix::run_all(
                 "put the server's CA into /usr/local/share/ca-certificates on the node, and run",
@@ -364,17 +369,17 @@ impl ProbeRun<'_> {
                 "not every probe that should be blocked was seen to be dropped",
             )
             .because(
-                "its target may be switched off, or another firewall may have dropped it first",
+                "the target may be switched off, or another firewall may have dropped the probe first",
             )
             .fix(command!["agentguard", "check", vmid]);
         }
         if reaches_internet {
             return Finding::refuse(
                 Id::Offline,
-                "it reaches the internet, but not every target answers",
+                "the container reaches the internet, but not every target answers",
             )
             .fix(Fix::run(
-                "choose others",
+                "choose other targets",
                 command![
                     "agentguard",
                     "verify",
@@ -386,7 +391,7 @@ impl ProbeRun<'_> {
                 ],
             ));
         }
-        Finding::refuse(Id::Offline, "it does not reach the internet")
+        Finding::refuse(Id::Offline, "the container does not reach the internet")
             .because("its address and route are right, and no cause was found on the node")
             .fix("check its gateway, and the route from there to the internet")
     }

@@ -123,7 +123,7 @@ impl Survey<'_> {
             } else {
                 (
                     ProbeOutcome::Inconclusive,
-                    format!("{reason}; no rule of agentguard counted it"),
+                    format!("{reason}; no agentguard rule counted the packet"),
                 )
             },
         )
@@ -170,7 +170,7 @@ impl Survey<'_> {
         } else {
             (
                 ProbeOutcome::Inconclusive,
-                "no rule of agentguard counted the frame".into(),
+                "no agentguard rule counted the frame".into(),
             )
         };
         Ok(ProbeResult::new("ipv6", self.targets.ipv6, false, seen))
@@ -217,7 +217,7 @@ impl Survey<'_> {
             }
             Some((resolver, _)) => (
                 ProbeOutcome::Inconclusive,
-                format!("{resolver} has no address for it"),
+                format!("{resolver} has no address for the name"),
             ),
             None => {
                 let all = resolvers

@@ -117,7 +117,7 @@ fn check_policy(
             "the policy has a section [container.{vmid}] already; choose another VMID, or: agentguard set {vmid} --reset"
         );
         let message = format!(
-            "the policy has a section [container.{vmid}] without an id, which will apply to it"
+            "the policy has a section [container.{vmid}] without an id, which will apply to the new container"
         );
         let fix = Fix::run(
             "unless you wrote it for this container",
@@ -147,7 +147,7 @@ impl UncommittedContainer {
         {
             let finding = Finding::note(
                 Id::Step,
-                "its Notes still have a line `agentguard copy`, which you can delete",
+                "the container's Notes still have a line `agentguard copy`, which you can delete",
             );
             steps.findings.push(finding.because(format!("{error:#}")));
         }
@@ -251,7 +251,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
             &node.storages,
             &storage,
             u64::from(options.disk) << 30,
-            "its snapshots",
+            "the container's snapshots",
             fix,
         )?;
     }
@@ -301,7 +301,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
         learned: learned.map(|names| names.iter().map(Domain::to_string).collect()),
     });
     created.address = steps
-        .run("wait for its network", || await_address(vmid))?
+        .run("wait for the network", || await_address(vmid))?
         .flatten();
     if !steps.dry_run && created.address.is_none() {
         let fix = Fix::run(
@@ -315,11 +315,17 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
             ],
         );
         steps.findings.push(
-            Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix),
+            Finding::refuse(
+                Id::NoAddress,
+                "the container is running, but got no address within a minute",
+            )
+            .fix(fix),
         );
     } else if let Some(targets) = &options.verify {
         created.verification = steps
-            .run("verify it from inside", || verify_after_boot(vmid, targets))?
+            .run("verify the container from inside", || {
+                verify_after_boot(vmid, targets)
+            })?
             .unwrap_or_default();
     }
     let user = if options.agent.is_some() {
@@ -343,10 +349,10 @@ pub(crate) fn undo<P: SandboxPlatform>(
     claim: Option<P::Claim>,
 ) -> Result<()> {
     let platform = steps.platform;
-    steps.run_bare("destroy it again", || {
+    steps.run_bare("destroy the new container", || {
         ensure!(
             !platform.container(vmid)?.is_quarantined,
-            "it is quarantined"
+            "the container is quarantined"
         );
         destroy_with_rules(platform, vmid)
     })?;
@@ -418,10 +424,10 @@ fn launch(
     if signals.is_none() {
         commit(steps)?;
     }
-    steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
+    steps.run_bare("start the container", || pct::pct("start", vmid, &[]))?;
     let mut learned = None;
     if let Some(mut signals) = signals {
-        steps.run_bare("wait until it is online", || {
+        steps.run_bare("wait until the container is online", || {
             await_online(vmid, &mut signals)
         })?;
         learned = provision::provision(steps, vmid, options, policy, signals)?;

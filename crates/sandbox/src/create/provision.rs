@@ -143,10 +143,16 @@ impl Provisioner {
         match ending {
             CommandOutcome::Exited(0) => Ok(()),
             CommandOutcome::Exited(status) => {
-                bail!("it ended with status {status}: {}", tail.last_lines())
+                bail!(
+                    "the command exited with status {status}: {}",
+                    tail.last_lines()
+                )
             }
             CommandOutcome::TimedOut(_) => {
-                bail!("it did not finish within an hour: {}", tail.last_lines())
+                bail!(
+                    "the command did not finish within an hour: {}",
+                    tail.last_lines()
+                )
             }
             CommandOutcome::Quarantined => bail!("the container was quarantined"),
         }
@@ -272,7 +278,7 @@ pub fn provision(
         .context("the container stopped unexpectedly")?
         .plan;
     let write = ["sh", "-c", r#"cat >"$0""#, briefing::PATH];
-    steps.run_bare(format!("write {} in it", briefing::PATH), || {
+    steps.run_bare(format!("write {} in the container", briefing::PATH), || {
         guest.run_as("root", &write, &briefing::text(&plan))
     })?;
     if policy.snapshots != SnapshotMode::Off {

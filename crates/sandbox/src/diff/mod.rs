@@ -103,7 +103,8 @@ impl StatePair {
         })
     }
 
-    /// Writes the patch for `path` to `output`. An incomplete patch is written before the error is returned.
+    /// Writes the patch for `path` to `output`. An incomplete patch is written before the error is
+    /// returned.
     pub fn write_patch(
         self,
         path: &Path,

@@ -72,7 +72,8 @@ pub struct AttachedCommand {
 pub struct PendingOutput(Vec<Receiver<io::Result<()>>>);
 
 impl PendingOutput {
-    /// Waits for the output, and returns the status to report for a command that ended with `status`.
+    /// Waits for the output, and returns the status to report for a command that ended with
+    /// `status`.
     pub fn wait(&mut self, mut status: u8, timeout: Duration) -> Result<u8> {
         let mut failure = None;
         self.0.retain(|output| match output.recv_timeout(timeout) {

@@ -61,13 +61,13 @@ pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
     let started = Instant::now();
     loop {
         let is_online = await_network(&container, Duration::from_millis(500))?;
-        ensure!(!signals.was_interrupted(), "it was interrupted");
+        ensure!(!signals.was_interrupted(), "interrupted by a signal");
         if is_online {
             return Ok(());
         }
         ensure!(
             started.elapsed() < BOOT_TIMEOUT,
-            "it got no address and default route within a minute; check that the guest configures each of its NICs, \
+            "the container got no address and default route within a minute; check that the guest configures each of its NICs, \
              and if a bridge has no DHCP server, use --ip"
         );
     }

@@ -91,7 +91,8 @@ pub fn from_recent(recent: &TreeListing) -> ContainerChanges {
 
 /// Returns the entries of the base that neither `--copy` nor the command has touched.
 ///
-/// A directory counts only if all of its entries do. A git directory is useless in parts, so it counts only whole.
+/// A directory is included only if all of its entries are. A partial git directory is useless, so
+/// it is included either completely or not at all.
 pub fn stale(in_base: &TreeListing, now: &TreeListing) -> BTreeSet<String> {
     let (untouched, touched): (Vec<_>, Vec<_>) = now
         .iter()

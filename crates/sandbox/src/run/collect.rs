@@ -187,7 +187,7 @@ impl RunSession<'_> {
         let view = states::files(copy, &FileState::Now, guest)?;
         require_no_fuse(copy, guest)?;
         self.find_stale(&view)?;
-        let tally = transfer(Transfer {
+        let stats = transfer(Transfer {
             from: TransferEndpoint {
                 tree: Some(&view.tree),
                 path: guest,
@@ -204,7 +204,7 @@ impl RunSession<'_> {
         })?;
         // The copy is destroyed next, so the result must survive a crash of the node.
         files::sync_file_system(node).context("cannot write the result to the disk")?;
-        job.report.copied_out.push(Copied::new(guest, node, tally));
+        job.report.copied_out.push(Copied::new(guest, node, stats));
         Ok(())
     }
 }

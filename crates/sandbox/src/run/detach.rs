@@ -1,7 +1,7 @@
 //! Starts a run in its own systemd scope, so that it survives a logout or a stop of the service.
 //!
-//! The same command line is executed again there. It inherits the environment, so the values of `--env` are never
-//! written to a file or into a unit.
+//! The same command line is executed again there. It inherits the environment, so the values of
+//! `--env` are never written to a file or into a unit.
 
 use std::io::{self, IsTerminal, Read};
 use std::process::{Command, Stdio};

@@ -33,7 +33,8 @@ use crate::diff::states::init_of;
 const SALVAGE: &str = "/var/lib/agentguard-run";
 
 impl RunJob {
-    /// Copies the inputs and outputs that would not survive a stop or a boot to the copy's own disk.
+    /// Copies the inputs and outputs that would not survive a stop or a boot to the copy's own
+    /// disk.
     pub fn salvage(&mut self, copy: &Container) -> Result<()> {
         let outputs = self.record.undelivered().map(|output| &output.guest);
         let mut paths: Vec<_> = self
@@ -97,8 +98,8 @@ impl RunJob {
         let wanted = container_with_id(self.record.source)?.as_ref().map(mode_of);
         let mut change = |change| set(steps, self.copy()?.vmid, &SectionChange::Keys(vec![change]));
         change(KeyChange::Delete("snapshots".into()))?;
-        let own = mode_of(&self.copy()?);
-        if let Some(mode) = wanted.filter(|mode| *mode != own) {
+        let inherited = mode_of(&self.copy()?);
+        if let Some(mode) = wanted.filter(|mode| *mode != inherited) {
             change(KeyChange::Value("snapshots", mode.as_str().into()))?;
         }
         Ok(())
@@ -117,7 +118,7 @@ impl RunJob {
         journal::record(
             self.vmid()?,
             EventKind::Run,
-            &format!("{} has ended, and it is kept: {reason}", self.record),
+            &format!("{} has ended, and the copy is kept: {reason}", self.record),
         );
         if restarts {
             self.advance(Phase::Restarting)
@@ -147,7 +148,8 @@ impl RunJob {
         remove_old_templates(steps)
     }
 
-    /// Stores the final state. A run that was concluded as kept is concluded again when its copy is destroyed.
+    /// Stores the final state. A run that was concluded as kept is concluded again when its copy is
+    /// destroyed.
     pub fn conclude(&mut self, phase: Phase) {
         if self.record.is_active() {
             self.read_log();

@@ -83,7 +83,9 @@ impl Driver<'_, '_> {
             }
             _ => {
                 let outcome = steps
-                    .run_bare("find what it changed", || session.inspect(job, copy))
+                    .run_bare("find what the command changed", || {
+                        session.inspect(job, copy)
+                    })
                     .map(drop);
                 session.await_output(job, Duration::from_secs(1));
                 job.record.phase = Phase::Delivering;
@@ -289,7 +291,8 @@ pub fn needs_recovery(record: &RunRecord) -> Result<bool> {
     )? != RunAction::Nothing)
 }
 
-/// Finishes a run whose process has died, and enforces the deadline of one whose process is suspended.
+/// Finishes a run whose process has died, and enforces the deadline of one whose process is
+/// suspended.
 pub fn recover(steps: &mut Steps, record: &RunRecord) -> Result<()> {
     let Some(mut job) = RunJob::take_over(record.number, TAKE_OVER_TIMEOUT)? else {
         return match (decide(record, CallerRole::Observer)?, record.vmid()) {

@@ -24,7 +24,8 @@ use crate::exec::{CommandOutcome, Supervision, supervise};
 /// to flood the terminal.
 const MAX_DENIALS_PRINTED: usize = 50;
 
-/// Starts a thread that prints lines on standard error, so that a slow reader cannot delay the time limit.
+/// Starts a thread that prints lines on standard error, so that a slow reader cannot delay the time
+/// limit.
 fn start_printer() -> Result<Sender<String>> {
     let (sender, lines) = mpsc::channel::<String>();
     // The command's terminal is in raw mode.

@@ -110,7 +110,7 @@ fn terminate(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
             }
             std::thread::sleep(POLL);
         }
-        bail!("it has not finished within 30 minutes; see `agentguard runs show {number}`")
+        bail!("the run has not finished within 30 minutes; see `agentguard runs show {number}`")
     })?;
     Ok(refresh(number)?.0)
 }

@@ -72,7 +72,8 @@ impl RunJob {
         }
     }
 
-    /// Takes over a run. Returns None if its process is alive, or if another process has taken it over.
+    /// Takes over a run. Returns None if its process is alive, or if another process has taken it
+    /// over.
     pub fn take_over(number: u64, timeout: Duration) -> Result<Option<Self>> {
         let Some(lock) = store::lock(number, timeout)? else {
             return Ok(None);
@@ -138,7 +139,8 @@ impl RunJob {
         }
     }
 
-    /// Adds the copy's new log lines to the usage. Returns the names that were denied for the first time.
+    /// Adds the copy's new log lines to the usage. Returns the names that were denied for the first
+    /// time.
     pub fn read_log(&mut self) -> Vec<String> {
         let Some(copy) = &self.record.copy else {
             return Vec::new();

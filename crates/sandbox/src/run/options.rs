@@ -28,7 +28,8 @@ pub struct RunOptions {
     pub keep: bool,
     pub addresses: Option<AddressRange>,
     pub max_bytes: u64,
-    /// Whether denied names are printed on standard error as they happen. They are recorded in any case.
+    /// Whether denied names are printed on standard error as they happen. They are recorded in any
+    /// case.
     pub prints_denials: bool,
     /// Redacts credentials that appear on the command line from an error message.
     pub redact: fn(&str) -> String,

@@ -1,6 +1,7 @@
 //! Records a command's output in numbered segments. The first segment and the last two are kept.
 //!
-//! A segment is a series of frames: one byte for the stream, four for the length in big-endian order, and the data.
+//! A segment is a series of frames: one byte for the stream, four for the length in big-endian
+//! order, and the data.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};

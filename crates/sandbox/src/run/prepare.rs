@@ -260,7 +260,7 @@ impl RunSession<'_> {
         let was_interrupted = self.signals.as_mut().is_some_and(Signals::was_interrupted);
         ensure!(
             !was_interrupted,
-            "it was interrupted before its command began"
+            "the run was interrupted before its command began"
         );
         Ok(())
     }
@@ -272,7 +272,7 @@ impl RunSession<'_> {
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
         let in_base = client::listing(&view.tree, guest, None)?;
-        let mut tally = transfer(Transfer {
+        let mut stats = transfer(Transfer {
             from: TransferEndpoint {
                 tree: None,
                 path: node,
@@ -301,10 +301,10 @@ impl RunSession<'_> {
         if in_base.len() > 1 {
             let merged = "has other files in the base, and the copy was merged into them; \
                           --out leaves out those that the command does not touch";
-            tally.note(guest, merged)?;
+            stats.note(guest, merged)?;
             self.in_base.push((guest.clone(), in_base));
         }
-        job.report.copied_in.push(Copied::new(node, guest, tally));
+        job.report.copied_in.push(Copied::new(node, guest, stats));
         Ok(())
     }
 
@@ -328,7 +328,8 @@ impl RunSession<'_> {
                 client::listing(&view.tree, &input.guest, None)?,
             ));
         }
-        // Without inputs, the source's base serves as the earlier state, which saves the time of a snapshot.
+        // Without inputs, the source's base serves as the earlier state, which saves the time of a
+        // snapshot.
         if obstacle.is_none() && (!self.options.inputs.is_empty() || self.options.keep) {
             let id = job.record.copy_id();
             job.pct(
@@ -363,7 +364,7 @@ impl RunSession<'_> {
         // earlier.
         followers::catch_up(&job.record)?;
         steps.run_bare("start the copy", || job.pct("start", &[]))?;
-        steps.run_bare("wait for its network", || {
+        steps.run_bare("wait for the network", || {
             await_online(job.copy()?.vmid, signals)
         })?;
         if options
@@ -372,7 +373,7 @@ impl RunSession<'_> {
             .chain(&options.outputs)
             .any(|mapping| is_volatile(&mapping.guest))
         {
-            steps.run_bare("wait for its file systems", || {
+            steps.run_bare("wait for the file systems", || {
                 await_early_boot(job, signals)
             })?;
         }

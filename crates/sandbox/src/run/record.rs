@@ -13,7 +13,7 @@ use agentguard_pve::id::Vmid;
 
 pub const VERSION: u32 = 1;
 
-/// A name for a run. It is never a number, so that a number always means the run with that number.
+/// A name for a run. It is never a number, so that it cannot be mistaken for a run number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunName(String);
 

@@ -56,13 +56,13 @@ pub struct Copied {
 }
 
 impl Copied {
-    pub fn new(from: &Path, to: &Path, tally: TransferStats) -> Self {
+    pub fn new(from: &Path, to: &Path, stats: TransferStats) -> Self {
         let TransferStats {
             entries,
             bytes,
             notes,
             ..
-        } = tally;
+        } = stats;
         Self {
             from: display_path(from),
             to: display_path(to),
@@ -101,7 +101,8 @@ pub struct RunReport {
     pub transcript: Option<String>,
     /// Why the copy still exists.
     pub kept: Option<String>,
-    /// For each path that a stop would have lost, the path on the kept copy's disk that holds its files.
+    /// For each path that a stop would have lost, the path on the kept copy's disk that holds its
+    /// files.
     pub salvaged: BTreeMap<String, String>,
     pub notes: Vec<String>,
     /// The failures of `run` itself.

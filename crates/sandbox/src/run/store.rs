@@ -1,7 +1,7 @@
 //! Stores runs in `/var/lib/agentguard/runs`, one directory for each. Only root can read them.
 //!
-//! The directory `open` has an empty file for each run that is active or has a copy, so that the service need not
-//! read the whole history.
+//! The directory `open` has an empty file for each run that is active or has a copy, so that the
+//! service need not read the whole history.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, ErrorKind};
@@ -67,7 +67,7 @@ pub fn write(number: u64, name: &str, value: &impl Serialize) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Returns None if the run has no such file.
+/// Reads one of a run's files. Returns `None` if the file does not exist.
 pub fn read<T: DeserializeOwned>(number: u64, name: &str) -> Result<Option<T>> {
     state::read_json(&path(number, name))
 }
@@ -84,7 +84,8 @@ pub fn load(number: u64) -> Result<Option<RunRecord>> {
     Ok(record)
 }
 
-/// The record is on the disk when this returns, because after a crash it decides whether the copy is destroyed.
+/// Saves a record and syncs it to disk, because after a crash the record decides whether the copy
+/// is destroyed.
 pub fn save(record: &RunRecord) -> Result<()> {
     write(record.number, RECORD, record)?;
     File::open(path(record.number, "."))?.sync_all()?;
@@ -127,7 +128,8 @@ fn lock_history() -> Result<LockGuard> {
     lock.context("another agentguard process is still updating the history of runs")
 }
 
-/// Stores and locks a new run. `build` gets its number and the open runs, and no other run is added meanwhile.
+/// Stores and locks a new run. `build` receives the new run number and the open runs. No other run
+/// can be added in the meantime.
 pub fn add(
     build: impl FnOnce(u64, &[RunRecord]) -> Result<RunRecord>,
 ) -> Result<(RunRecord, LockGuard)> {

@@ -114,7 +114,7 @@ impl LinkFacts<'_> {
         let finding = Finding::refuse(Id::NoRoute, "the guest has no default route");
         if nic.address.is_none() {
             return finding
-                .because("its lease names no router, or the guest removed the route")
+                .because("the DHCP lease names no router, or the guest removed the route")
                 .fix(self.reboot());
         }
         if let Some(gateway) = nic.gateway {
@@ -217,8 +217,7 @@ impl LinkFacts<'_> {
                 "firewall=1 on net{} breaks the node's NAT for {}",
                 nic.index, nic.bridge
             );
-            let because =
-                "the fwbr bridges have no conntrack zone, so its packets leave untranslated";
+            let because = "the fwbr bridges have no conntrack zone, so the container's packets leave untranslated";
             findings.push(Finding::refuse(Id::Nat, message).because(because).fix(fix));
         }
         findings

@@ -86,7 +86,7 @@ impl NameFacts<'_> {
         let finding = Finding::new(
             severity,
             Id::ResolverBlocked,
-            format!("its resolver {} is blocked", join(self.blocked)),
+            format!("the container's resolver {} is blocked", join(self.blocked)),
         );
         let because = "the guest uses this resolver, but the policy does not list it; allow it only if it is your DNS server";
         Some(finding.key("dns").because(because).fix(command![
@@ -132,7 +132,10 @@ impl NameFacts<'_> {
     fn unresponsive_resolvers(&self) -> Finding {
         let vmid = self.plan.vmid;
         let configured = &self.guest.resolvers;
-        let mut message = format!("its resolver {} gives no answer", join(configured));
+        let mut message = format!(
+            "the container's resolver {} gives no answer",
+            join(configured)
+        );
         if !self.guest.upstreams.is_empty() {
             message += &format!(" (it asks {})", join(&self.guest.upstreams));
         }
@@ -163,7 +166,7 @@ impl NameFacts<'_> {
                 .local_answer(address)
                 .or_else(|| self.blocked_resolvers()),
             Resolution::NoAddress | Resolution::Denied => {
-                let message = format!("its resolver has no address for {}", self.name);
+                let message = format!("the container's resolver has no address for {}", self.name);
                 Some(Finding::refuse(Id::NameUnusable, message).fix(self.other_name()))
             }
             Resolution::Failed => {

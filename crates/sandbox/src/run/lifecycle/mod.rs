@@ -1,8 +1,9 @@
-//! Decides the next step of a run from its record and the state of its copy, and which records to forget.
+//! Decides the next step of a run from its record and the state of its copy, and which records to
+//! delete.
 
 use super::record::{Delivery, KeepReason, Phase, RunRecord};
 
-/// `run` adds no further kept copy when the node has this many.
+/// The maximum number of kept copies on a node.
 pub const MAX_KEPT: usize = 10;
 pub const MAX_HISTORY: usize = 100;
 pub const MAX_HISTORY_BYTES: u64 = 1 << 30;
@@ -143,7 +144,7 @@ pub fn next_action(
     let Some(copy) = copy else {
         return RunAction::Close;
     };
-    // Nothing leaves a quarantined copy, and its frozen processes are evidence.
+    // No files are copied out of a quarantined copy, and its frozen processes are evidence.
     if copy.hold == Some(KeepReason::Quarantined) {
         return RunAction::HandOver(KeepReason::Quarantined);
     }
@@ -173,7 +174,8 @@ pub fn kept_at_limit(open: &[RunRecord], keep: bool, has_outputs: bool) -> Optio
     ((keep || has_outputs) && kept.len() >= MAX_KEPT).then_some(kept)
 }
 
-/// Returns the numbers of the finished runs that are past a limit. Each record comes with its size on disk.
+/// Returns the numbers of the finished runs that are past a limit. Each record comes with its size
+/// on disk.
 pub fn expired(history: &[(RunRecord, u64)], now: i64) -> Vec<u64> {
     let mut finished: Vec<_> = history
         .iter()

@@ -1,4 +1,5 @@
-//! Drives the lifecycle against a simulated copy, with an interruption before and inside every step.
+//! Drives the lifecycle against a simulated copy, with an interruption before and inside every
+//! step.
 
 use super::*;
 use crate::run::record::{Deadline, RunOutput};
