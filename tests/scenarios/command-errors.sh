@@ -66,7 +66,7 @@ step "A locked container produces a one-line error, but access can still be revo
 ok pct set 101 --lock backup
 each_says 'locked \(backup\).*pct unlock 101' 101 "${through_pct[@]}"
 ok agentguard revoke 101 192.168.10.20
-says 'could not update its Notes'
+says "could not update the container's Notes"
 exits 1 agentguard explain 101 192.168.10.20:8001
 ok pct unlock 101
 eventually "the service has caught up on its Notes" grep -q 'LAN%3A nothing' /etc/pve/lxc/101.conf

@@ -22,7 +22,7 @@ changes_nothing one_line 'name it with --gw' "${create_sandbox[@]}" --ip 10.9.9.
 
 step "A container that is refused, or does not start, is destroyed again"
 changes_nothing exits 1 "${create_sandbox[@]}" --features mknod=1
-says mknod 'destroy it again' 'does not exist'
+says mknod 'destroy the new container' 'does not exist'
 no_volumes 100
 break_pct start
 changes_nothing one_line 'out of luck; CT 100 was destroyed again' "${create_sandbox[@]}"
@@ -62,7 +62,7 @@ create 101
 start 101
 unconfined 101
 break_pct snapshot
-one_line 'cannot take snapshot agentguard-base: .*out of luck.*done and stay: confine it now' agentguard enable 101
+one_line 'cannot take snapshot agentguard-base: .*out of luck.*done and stay: confine the running container' agentguard enable 101
 confined 101
 
 step "A quarantine blocks traffic even if its other steps fail"

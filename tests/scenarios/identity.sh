@@ -151,7 +151,7 @@ step "A template is guarded, and so is each clone of it"
 create 110 --net0 "$(on_lan 101)"
 ok pct template 110
 ok agentguard enable 110
-says 'it is a template'
+says 'the container is a template'
 omits warning
 changes_nothing ok agentguard enable 110
 for round in first second; do

@@ -68,7 +68,7 @@ exits 1 agentguard check 102
 says 'less than 10% free'
 refused 102 'less than 10% free'
 authorize_admin
-changes_nothing one_line 'not enough free space for its snapshots' "${create_sandbox[@]}"
+changes_nothing one_line "not enough free space for the container's snapshots" "${create_sandbox[@]}"
 
 step "Snapshots resume once there is enough free space"
 rm /srv/pool/ballast

@@ -38,7 +38,7 @@ patiently 180 "HA has taken it over" runs_under_ha
 step "A rollback stops and starts the container through HA"
 inside 101 'touch /root/later'
 changes_nothing ok agentguard rollback 101 --dry-run
-says 'stop it through HA' 'start it again through HA'
+says 'stop the container through HA' 'restart the container through HA'
 ok agentguard rollback 101 --yes
 says 'is back at agentguard-base, and guarded'
 same "the requested state" "$(requested)" started

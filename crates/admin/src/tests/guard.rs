@@ -75,7 +75,7 @@ fn enable_leaves_the_config_alone_if_the_rules_cannot_be_loaded() {
     node.fail("enforce");
     assert_eq!(
         error(enable(&mut node.steps())),
-        "cannot confine it now: injected failure"
+        "cannot confine the running container: injected failure"
     );
     assert_eq!(node.calls(), ["enforce plan"]);
 }

@@ -66,7 +66,7 @@ fn a_quarantine_that_is_recorded_nowhere_is_an_error() {
     node.fail("set flag");
     assert_eq!(
         error(quarantine(&mut node.steps(), vmid())),
-        "cannot cut all its traffic: injected failure"
+        "cannot block all of the container's traffic: injected failure"
     );
 }
 

@@ -123,5 +123,5 @@ fn undoing_create_spares_a_quarantined_container() {
         vmid(),
         Some(claim(&node, vmid())),
     );
-    node.assert_refused(outcome, "it is quarantined");
+    node.assert_refused(outcome, "the container is quarantined");
 }
