@@ -28,7 +28,7 @@ stop 101
 for ((n = 1; ; n++)); do
     step "post-start, at step $n: the container runs confined"
     kill_in post-start $n
-    sh -c '[ -n "$(lxc-info -pHn 101)" ] || pct start 101; agentguard 101 post-start; true' >/dev/null 2>&1
+    sh -c '[ -n "$(lxc-info -pHn 101)" ] || pct start 101; /var/lib/vz/snippets/agentguard 101 post-start; true' >/dev/null 2>&1
     restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     await_confined 101
