@@ -1,23 +1,18 @@
 //! The `allow` and `revoke` commands. They do not call `pct`, so they also work on a locked
 //! container.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use agentguard_dns::upstream;
 use agentguard_guard::gather;
-use agentguard_guard::node::filter::records;
-use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
-use agentguard_guard::permit::{Facts, LockedContainer};
+use agentguard_guard::held_lock::HeldLock;
+use agentguard_guard::permit::Facts;
 use agentguard_guard::reconcile::reconcile;
 use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::network::{ineffective_domains, node_login_exposed};
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::plan::Egress;
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::{
@@ -25,19 +20,14 @@ use agentguard_plan::policy::{
 };
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
-use agentguard_sys::run;
 
 use super::{Revocation, after_allow};
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
 use crate::explain::network_state::NetworkState;
-use crate::explain::situation_of;
 use crate::labels::update_notes;
-
-const MAX_LOOKUPS: usize = 32;
-/// Timeout for each resolver. If a resolver is slower, only the check of the result is lost.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::platform::Platform;
 
 type OpeningEdit = fn(&AccessEntry, &mut Editor, &EffectivePolicy) -> Result<(), String>;
 
@@ -108,13 +98,13 @@ fn edits(openings: &[AccessEntry], change: OpeningEdit) -> Vec<Edit<'_>> {
     openings.iter().map(edit).collect()
 }
 
-fn lock(vmid: Vmid) -> Result<LockedContainer> {
-    gather::guarded_container(vmid)?;
-    require_quorum()?;
-    LockedContainer::take(vmid)
+fn lock<P: Platform>(platform: &P, vmid: Vmid) -> Result<P::ContainerLock> {
+    platform.guarded_container(vmid)?;
+    platform.require_quorum()?;
+    platform.lock_container(vmid)
 }
 
-fn guarded_facts(locked: &LockedContainer) -> Result<Facts<'_>> {
+fn guarded_facts<L: HeldLock>(locked: &L) -> Result<Facts<'_, L>> {
     let facts = Facts::gather(locked)?;
     gather::require_guarded(facts.container())?;
     Ok(facts)
@@ -122,13 +112,13 @@ fn guarded_facts(locked: &LockedContainer) -> Result<Facts<'_>> {
 
 /// Updates the container's rules to match the edited policy. Returns the findings that make the
 /// policy invalid.
-pub fn apply_edit(
-    steps: &mut Steps,
-    locked: &LockedContainer,
+pub fn apply_edit<P: Platform>(
+    steps: &mut Steps<P>,
+    locked: &P::ContainerLock,
     revoked: &[AccessEntry],
 ) -> Result<Vec<Finding>> {
-    let vmid = locked.lock.vmid;
     let facts = Facts::gather(locked)?;
+    let vmid = facts.container().vmid;
     if facts.container().is_quarantined {
         let note = Finding::note(
             Id::Quarantined,
@@ -143,7 +133,7 @@ pub fn apply_edit(
         // The policy is unchanged, but an earlier attempt may have been interrupted before it
         // updated the rules.
         if steps.dry_run { None } else { Some(apply()?) }
-    } else if locked.init.is_some() {
+    } else if locked.init().is_some() {
         steps.run("apply it to the running container", apply)?
     } else {
         steps.run("update its firewall file", apply)?
@@ -156,14 +146,18 @@ pub fn apply_edit(
 }
 
 /// Checks the effect of a change against the active plan, the kernel and the Proxmox firewall
-/// rules. If the check cannot run, it returns a warning and the change stays in place.
+/// rules. If the check cannot run, it returns a warning and the change stays in place. The caller
+/// must hold the container's lock.
 fn check_result(
-    steps: &Steps,
-    locked: &LockedContainer,
+    steps: &Steps<impl Platform>,
+    vmid: Vmid,
     policy: &EffectivePolicy,
     judge: impl FnOnce(&mut NetworkState) -> Vec<Finding>,
 ) -> Vec<Finding> {
-    match situation_of(locked.lock.vmid, steps.dry_run.then_some(policy)) {
+    match steps
+        .platform
+        .network_state(vmid, steps.dry_run.then_some(policy))
+    {
         Ok(mut situation) => judge(&mut situation),
         Err(error) => {
             vec![
@@ -174,48 +168,20 @@ fn check_result(
     }
 }
 
-/// Resolves the exact names among `openings`, so that a name that points to the LAN is not reported
-/// as allowed.
-fn resolve_exact_names(vmid: Vmid, openings: &[AccessEntry]) -> Vec<LearnedAddress> {
-    let Some(record) = records::running(vmid).filter(|record| record.plan.uses_service_dns())
-    else {
-        return Vec::new();
-    };
-    let mut lookups = Vec::new();
-    for name in openings
-        .iter()
-        .filter_map(AccessEntry::exact_name)
-        .take(MAX_LOOKUPS)
-    {
-        let name = name.clone();
-        let resolvers = record.plan.forwarders.clone();
-        lookups.extend(run::background(move || {
-            let addresses = upstream::addresses(&resolvers, &name, LOOKUP_TIMEOUT);
-            let admission = |address| LearnedAddress {
-                address,
-                name: name.clone(),
-                until: u64::MAX,
-            };
-            addresses.into_iter().map(admission).collect::<Vec<_>>()
-        }));
-    }
-    lookups
-        .into_iter()
-        .filter_map(|lookup| lookup.recv().ok())
-        .flatten()
-        .collect()
-}
-
 /// Adds entries to the container's policy, applies them, and checks that they take effect.
-pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<AccessResult> {
+pub fn allow(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    openings: &[AccessEntry],
+) -> Result<AccessResult> {
     let what = join(openings);
     let result = |outcome| AccessResult {
         vmid,
         entries: openings.to_vec(),
         outcome,
     };
-    let resolved = resolve_exact_names(vmid, openings);
-    let locked = lock(vmid)?;
+    let resolved = steps.platform.resolve_exact_names(vmid, openings);
+    let locked = lock(steps.platform, vmid)?;
     let facts = guarded_facts(&locked)?;
     let (findings, _) = facts.judge_change(&[]);
     if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
@@ -231,7 +197,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<
         edits(openings, AccessEntry::add),
     )?;
     let policy_errors = apply_edit(steps, &locked, &[])?;
-    let obstacles = check_result(steps, &locked, &policy, |situation| {
+    let obstacles = check_result(steps, vmid, &policy, |situation| {
         situation.admissions.extend(resolved);
         // `quarantine` blocks traffic without waiting for the container's lock, so it may have run
         // meanwhile.
@@ -272,14 +238,18 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<
 }
 
 /// Removes entries from the container's policy, applies the change, and reports what is still open.
-pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<AccessResult> {
+pub fn revoke(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    openings: &[AccessEntry],
+) -> Result<AccessResult> {
     let what = join(openings);
     let result = |outcome| AccessResult {
         vmid,
         entries: openings.to_vec(),
         outcome,
     };
-    let locked = lock(vmid)?;
+    let locked = lock(steps.platform, vmid)?;
     let facts = guarded_facts(&locked)?;
     let file = facts.node().policy.clone();
     let edited = edit_section(
@@ -292,7 +262,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result
     let policy_errors = apply_edit(steps, &locked, openings)?;
     let has_changed = !steps.done.is_empty();
     let still_open = match &edited {
-        Ok(policy) => check_result(steps, &locked, policy, |situation| {
+        Ok(policy) => check_result(steps, vmid, policy, |situation| {
             let revocation = Revocation {
                 situation,
                 file: &file,

@@ -21,9 +21,11 @@ use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::{InitProcess, POLICY_FILE};
+use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::policy::{Policy, TrackedPolicy};
+use agentguard_plan::model::secret::Secrets;
+use agentguard_plan::policy::{AccessEntry, EffectivePolicy, Policy, TrackedPolicy};
 use agentguard_pve::cluster::VmListEntry;
 use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::ha::HaResource;
@@ -34,9 +36,11 @@ use agentguard_sys::files;
 
 use super::{
     Containment, FactSource, HaManager, Journal, KernelState, Locks, Pct, Platform, PolicyStore,
-    Volumes,
+    Reachability, Volumes, lookup,
 };
 use crate::change::lock::take_command_lock;
+use crate::explain::network_state::NetworkState;
+use crate::explain::situation_of;
 use crate::guest_network::gather as guest;
 use crate::host_firewall::nat;
 use crate::quarantine::{freeze, freezer};
@@ -78,6 +82,10 @@ impl FactSource for LocalNode {
 
     fn script_exists(&self, node: &Node, volume: &str) -> bool {
         gather::script_exists(node, volume)
+    }
+
+    fn secrets(&self) -> Result<Secrets> {
+        Ok(pmxcfs::secrets()?.without_values())
     }
 
     fn require_quorum(&self) -> Result<()> {
@@ -222,6 +230,20 @@ impl KernelState for LocalNode {
 
     fn nat_needs_conntrack_zone(&self) -> bool {
         nat::needs_conntrack_zone()
+    }
+}
+
+impl Reachability for LocalNode {
+    fn network_state(
+        &self,
+        vmid: Vmid,
+        proposed: Option<&EffectivePolicy>,
+    ) -> Result<NetworkState> {
+        situation_of(vmid, proposed)
+    }
+
+    fn resolve_exact_names(&self, vmid: Vmid, entries: &[AccessEntry]) -> Vec<LearnedAddress> {
+        lookup::resolve_exact_names(vmid, entries)
     }
 }
 

@@ -4,6 +4,7 @@
 //! can run the command against a node in memory.
 
 mod local;
+mod lookup;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,9 +21,11 @@ use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::InitProcess;
+use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::policy::{Policy, TrackedPolicy};
+use agentguard_plan::model::secret::Secrets;
+use agentguard_plan::policy::{AccessEntry, EffectivePolicy, Policy, TrackedPolicy};
 use agentguard_pve::cluster::VmListEntry;
 use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::ha::HaResource;
@@ -30,11 +33,22 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::replication::ReplicationJob;
 use agentguard_pve::storage::Storages;
 
+use crate::explain::network_state::NetworkState;
+
 pub use local::LocalNode;
 
 /// Everything that a command can read or change on a node.
 pub trait Platform:
-    FactSource + Pct + Locks + PolicyStore + Journal + HaManager + Volumes + KernelState + Containment
+    FactSource
+    + Pct
+    + Locks
+    + PolicyStore
+    + Journal
+    + HaManager
+    + Volumes
+    + KernelState
+    + Reachability
+    + Containment
 {
 }
 
@@ -51,6 +65,8 @@ pub trait FactSource {
     fn container(&self, vmid: Vmid) -> Result<Container>;
     fn start_facts(&self, node: &Node, container: &Container) -> StartFacts;
     fn script_exists(&self, node: &Node, volume: &str) -> bool;
+    /// Returns the stored secrets without their values.
+    fn secrets(&self) -> Result<Secrets>;
     fn require_quorum(&self) -> Result<()>;
     fn is_running(&self, vmid: Vmid) -> bool;
 
@@ -155,6 +171,16 @@ pub trait KernelState {
     fn await_leases(&self, plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool>;
     /// Returns whether a firewall bridge would break the node's NAT.
     fn nat_needs_conntrack_zone(&self) -> bool;
+}
+
+/// Gathers what a container can reach, so that a command can check the result of its change.
+pub trait Reachability {
+    /// Returns the state of every firewall layer. In a dry run, `proposed` supplies the entries.
+    fn network_state(&self, vmid: Vmid, proposed: Option<&EffectivePolicy>)
+    -> Result<NetworkState>;
+    /// Resolves the exact names among `entries`, so that a name that points to the LAN is not
+    /// reported as allowed.
+    fn resolve_exact_names(&self, vmid: Vmid, entries: &[AccessEntry]) -> Vec<LearnedAddress>;
 }
 
 /// The effects of a quarantine that need no approved plan.

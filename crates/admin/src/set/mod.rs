@@ -7,9 +7,7 @@ pub mod shared;
 use anyhow::{Result, ensure};
 
 use agentguard_guard::held_lock::HeldLock;
-use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
-use agentguard_guard::permit::{Facts, LockedContainer};
-use agentguard_guard::{apply, gather};
+use agentguard_guard::permit::Facts;
 use agentguard_plan::command;
 use agentguard_plan::judge::approve::unaccepted_mark;
 use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
@@ -41,7 +39,7 @@ pub enum SectionChange {
 
 /// Returns the findings that suggest the section belongs to another container. Only `--adopt` or
 /// `--reset` resolves them.
-fn ownership_findings(facts: &Facts) -> Vec<Finding> {
+fn ownership_findings(facts: &Facts<impl HeldLock>) -> Vec<Finding> {
     let vmid = facts.container().vmid;
     let (mut findings, _) = facts.judge_change(&[]);
     let global_errors = facts.node().policy.global_errors();
@@ -205,7 +203,7 @@ fn replaced_secrets(before: &Identity, after: &EffectivePolicy) -> Option<Findin
 
 /// Removes the profile from the container's mark. Without a section, the container would otherwise
 /// inherit it.
-fn drop_profile(steps: &mut Steps, locked: &LockedContainer) -> Result<()> {
+fn drop_profile<P: Platform>(steps: &mut Steps<P>, locked: &P::ContainerLock) -> Result<()> {
     let facts = Facts::gather(locked)?;
     if let Some(name) = facts
         .container()
@@ -214,27 +212,33 @@ fn drop_profile(steps: &mut Steps, locked: &LockedContainer) -> Result<()> {
     {
         let permit = facts.without_profile().judge_change(&[]).1;
         steps.run(format!("remove the profile {name} from its mark"), || {
-            apply::write_firewall(&permit)
+            HeldLock::write_firewall(&permit)
         })?;
     }
     Ok(())
 }
 
 /// Changes a container's policy section, and applies the result if the container is guarded.
-pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetResult> {
-    pmxcfs::node_name()?;
-    require_quorum()?;
-    let exists = pmxcfs::guests()?
+pub fn set(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    change: &SectionChange,
+) -> Result<SetResult> {
+    let platform = steps.platform;
+    platform.node_name()?;
+    platform.require_quorum()?;
+    let exists = platform
+        .guests()?
         .get(&vmid)
         .is_some_and(|guest| guest.kind == "lxc");
-    if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded())
+    if matches!(change, SectionChange::Reset) && !(exists && platform.container(vmid)?.is_guarded())
     {
         drop_section(steps, vmid)?;
         return Ok(SetOutcome::SectionRemoved(vmid).into());
     }
 
-    gather::container(vmid)?;
-    let locked = LockedContainer::take(vmid)?;
+    platform.container(vmid)?;
+    let locked = platform.lock_container(vmid)?;
     let facts = Facts::gather(&locked)?;
     if let SectionChange::Keys(changes) = change {
         require_container_keys(vmid, changes)?;
@@ -244,9 +248,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetR
     }
     let mut node = facts.node().clone();
     node.policy = write(steps, &facts, change)?;
-    node.policy.secrets = pmxcfs::secrets()
-        .map(|store| store.without_values())
-        .unwrap_or_default();
+    node.policy.secrets = platform.secrets().unwrap_or_default();
     steps.findings.extend(replaced_secrets(
         &facts.identity(),
         &node.policy.effective(vmid),
@@ -267,7 +269,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetR
             .findings
             .push(note.fix(command!["agentguard", "enable", vmid]));
     }
-    let mut container = gather::container(vmid)?;
+    let mut container = platform.container(vmid)?;
     drop(locked);
     if is_guarded {
         update_notes(steps, vmid);

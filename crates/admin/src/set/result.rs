@@ -97,7 +97,7 @@ impl Summary for SetResult {
 
 impl SetResult {
     /// Returns a result that is qualified if a finding prevents the change from taking effect.
-    pub(super) fn checked(steps: &Steps, outcome: SetOutcome) -> Self {
+    pub(super) fn checked<P>(steps: &Steps<P>, outcome: SetOutcome) -> Self {
         let effect = match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
             (false, _) => SetEffect::Unhindered,
             (true, false) => SetEffect::Blocked,

@@ -44,12 +44,17 @@ pub struct FakeState {
     pub copy_records: BTreeMap<Vmid, serde_json::Value>,
     pub lacks_quorum: bool,
     pub is_replicating: bool,
+    /// Whether the state of the firewall layers is unreadable.
+    pub hides_network: bool,
     /// Whether the operator answers no.
     pub declines: bool,
     /// A change that someone else makes while the operator is being asked.
     pub during_confirmation: Option<fn(&mut FakeState)>,
     /// A change that someone else makes just before a container's lock is granted.
     pub before_lock: Option<fn(&mut FakeState)>,
+    /// A change that someone else makes just before `pct clone` runs.
+    pub before_clone: Option<fn(&mut FakeState)>,
+    pub lacks_space: bool,
     pub questions: Vec<String>,
     pub journal: Vec<String>,
     calls: Vec<String>,

@@ -44,6 +44,7 @@ impl Pct for FakeNode {
         match (command, arguments) {
             ("set", options) => apply_options(&mut config.current, options),
             ("unlock", []) => config.current.set("lock", None),
+            ("template", []) => config.current.set("template", Some("1")),
             ("start", []) => ensure!(state.running.insert(vmid), "already running"),
             ("snapshot", [name, options @ ..]) => {
                 ensure!(!config.snapshots.contains_key(*name), "the name is in use");

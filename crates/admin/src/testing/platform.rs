@@ -6,29 +6,34 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use agentguard_guard::node::container::lxc::Init;
+use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::free_space::SpaceShortage;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::InitProcess;
+use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::mark::Mark;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::secret::Secrets;
 use agentguard_plan::policy::PolicyHistory;
-use agentguard_plan::policy::{Policy, TrackedPolicy};
+use agentguard_plan::policy::{AccessEntry, EffectivePolicy, Policy, TrackedPolicy};
 use agentguard_plan::testing::facts;
 use agentguard_pve::cluster::VmListEntry;
 use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::ha::HaResource;
 use agentguard_pve::id::Vmid;
-use agentguard_pve::property::IdRange;
+use agentguard_pve::property::{IdRange, Nic};
 use agentguard_pve::replication::ReplicationJob;
 use agentguard_pve::storage::Storages;
 
 use super::FakeNode;
+use crate::explain::network_state::NetworkState;
 use crate::platform::{
-    Containment, FactSource, HaManager, Journal, KernelState, Platform, PolicyStore, Volumes,
+    Containment, FactSource, HaManager, Journal, KernelState, Platform, PolicyStore, Reachability,
+    Volumes,
 };
 
 impl Platform for FakeNode {}
@@ -93,6 +98,10 @@ impl FactSource for FakeNode {
 
     fn script_exists(&self, _: &Node, volume: &str) -> bool {
         volume != "local:snippets/missing"
+    }
+
+    fn secrets(&self) -> Result<Secrets> {
+        Ok(Secrets::default())
     }
 
     fn require_quorum(&self) -> Result<()> {
@@ -216,6 +225,43 @@ impl KernelState for FakeNode {
 
     fn nat_needs_conntrack_zone(&self) -> bool {
         false
+    }
+}
+
+impl Reachability for FakeNode {
+    fn network_state(
+        &self,
+        vmid: Vmid,
+        proposed: Option<&EffectivePolicy>,
+    ) -> Result<NetworkState> {
+        ensure!(!self.state().hides_network, "cannot read the rules");
+        let (node, container) = (self.node()?, self.guarded_container(vmid)?);
+        let section = &container.config.current;
+        let mut plan = Assessment::of_network(&node, &container, section).network;
+        if let Some(policy) = proposed {
+            plan.allow.clone_from(&policy.allow);
+            plan.inbound.clone_from(&policy.inbound);
+            plan.domains = policy.all_domains();
+        }
+        Ok(NetworkState {
+            node_name: node.name,
+            environment: node.environment,
+            plan,
+            nics: Nic::all_in(section).collect(),
+            is_unconfined: false,
+            service_down: None,
+            proxy_down: None,
+            admitted_ports: Vec::new(),
+            dhcp_servers: Vec::new(),
+            leases: Vec::new(),
+            admitted: Vec::new(),
+            admissions: Vec::new(),
+            proxmox: None,
+        })
+    }
+
+    fn resolve_exact_names(&self, _: Vmid, _: &[AccessEntry]) -> Vec<LearnedAddress> {
+        Vec::new()
     }
 }
 
