@@ -2,25 +2,28 @@
 
 use anyhow::{Context, Result, bail};
 
-use agentguard_guard::node::container::lock::CommandLock;
-use agentguard_guard::node::proxmox::{cluster_lock, pmxcfs};
 use agentguard_plan::judge::facts::Node;
 use agentguard_pve::cluster::automatic_vmids;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
 
-use crate::copies::store;
+use crate::copies::platform::VmidPool;
 
 /// The number of VMIDs to try. Another node or the web UI may take the chosen VMID first.
 pub const VMID_TRIES: usize = 5;
 
 /// Returns a free VMID, and a lock that prevents other commands on this node from taking it.
-pub fn reserve_vmid(node: &Node, requested: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
-    cluster_lock::clear_all_abandoned();
+pub fn reserve_vmid<P: VmidPool>(
+    platform: &P,
+    node: &Node,
+    requested: Option<Vmid>,
+) -> Result<(Vmid, P::Reservation)> {
+    platform.clear_abandoned_locks();
     // Read the guest list under the lock, because the previous holder may have just created the
     // container.
-    let reserve = |vmid: Vmid| match CommandLock::try_take(vmid)? {
-        Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) && !store::exists(vmid) => {
+    let reserve = |vmid: Vmid| match platform.try_reserve(vmid)? {
+        Some(lock)
+            if !platform.guests()?.contains_key(&vmid) && !platform.has_copy_record(vmid) =>
+        {
             anyhow::Ok(Some((vmid, lock)))
         }
         _ => Ok(None),
@@ -30,8 +33,8 @@ pub fn reserve_vmid(node: &Node, requested: Option<Vmid>) -> Result<(Vmid, Comma
             format!("the VMID {vmid} is in use; leave it out to get the next free one")
         });
     }
-    let guests = pmxcfs::guests()?;
-    let numbers = automatic_vmids(&files::read_text("/etc/pve/datacenter.cfg")?);
+    let guests = platform.guests()?;
+    let numbers = automatic_vmids(&platform.datacenter_config()?);
     for vmid in numbers.map_while(|number| Vmid::try_from(number).ok()) {
         // Skip VMIDs that have a policy section. One without an id would apply to the new
         // container, and one with an id may be needed for a restore.

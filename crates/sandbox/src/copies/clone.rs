@@ -5,29 +5,22 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 
-use crate::copies::store::CopyClaim;
 use agentguard_admin::change::lock::require_changeable;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::change::summary::Summary;
-use agentguard_admin::platform::LocalNode;
-use agentguard_guard::free_space::require_free_space;
-use agentguard_guard::gather;
-use agentguard_guard::node::container::lock::CommandLock;
-use agentguard_guard::node::proxmox::{pct, pmxcfs};
 use agentguard_plan::command;
 use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::snapshots::{BASE, is_complete};
 use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
-use super::free_space::require_free_space_for_linked;
 use super::make::{CopyOptions, CopyOrigin, CopyOutcome, CopyPurpose, make};
 use super::method::{CloneMethod, changed_since, method, settings, static_addresses};
+use super::platform::CopyPlatform;
 use super::remove::{base_of, remove_old_templates};
-use super::store;
+use super::store::CopyClaim;
 
 /// Returns the state to copy: the template itself, or else the container's base snapshot.
 fn origin_of(source: &Container) -> Result<CopyOrigin> {
@@ -58,13 +51,14 @@ fn origin_of(source: &Container) -> Result<CopyOrigin> {
 
 /// Fails early if the copy could not be created or would be refused at start.
 fn require_copyable(
+    platform: &impl CopyPlatform,
     node: &Node,
     source: &Container,
     origin: &CopyOrigin,
     options: &CopyOptions,
 ) -> Result<()> {
     let vmid = source.vmid;
-    require_changeable(&LocalNode, source)?;
+    require_changeable(platform, source)?;
     ensure!(
         !source.is_quarantined,
         "CT {vmid} is quarantined; first run: agentguard release {vmid}"
@@ -81,36 +75,25 @@ fn require_copyable(
         .map_err(|problem| anyhow!(problem))
 }
 
-fn require_free_space_for(node: &Node, origin: &CopyOrigin) -> Result<()> {
-    for disk in disks(&origin.state) {
-        require_free_space(
-            &node.storages,
-            disk.storage,
-            disk.size,
-            "a full copy",
-            "free up space on the storage",
-        )?;
-    }
-    Ok(())
-}
-
 /// Returns the template for the source's current base, creating it if necessary. Returns `None` in
 /// a dry run if the template does not exist yet.
 fn template_for(
-    steps: &mut Steps,
+    steps: &mut Steps<impl CopyPlatform>,
     node: &Node,
     source: &Container,
     base: &CopyOrigin,
 ) -> Result<Option<CopyOrigin>> {
+    let platform = steps.platform;
     let wanted = base_of(source);
     let as_origin = |vmid| {
         anyhow::Ok(CopyOrigin {
             vmid,
             snapshot: None,
-            state: pmxcfs::container(vmid)?.current,
+            state: platform.config(vmid)?.current,
         })
     };
-    for record in store::all()
+    for record in platform
+        .copy_records()
         .iter()
         .filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
     {
@@ -121,7 +104,7 @@ fn template_for(
         }
     }
     remove_old_templates(steps)?;
-    require_free_space_for(node, base)?;
+    platform.require_space_for_full(node, &base.state)?;
     let options = CopyOptions {
         purpose: CopyPurpose::Template,
         ..CopyOptions::default()
@@ -129,7 +112,7 @@ fn template_for(
     let Some(mut copy) = make(steps, source, base, true, &options)?.copy else {
         return Ok(None);
     };
-    let vmid = copy.claim.vmid;
+    let vmid = copy.claim.vmid();
     let convert = || {
         copy.claim.pct("template", &[])?;
         copy.record.template_of = Some(wanted);
@@ -145,15 +128,20 @@ fn template_for(
 }
 
 /// Creates a stopped copy of the container's base.
-pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<CopyOutcome> {
-    gather::guarded_container(vmid)?;
+pub fn create_copy<P: CopyPlatform>(
+    steps: &mut Steps<P>,
+    vmid: Vmid,
+    options: &CopyOptions,
+) -> Result<CopyOutcome<P>> {
+    let platform = steps.platform;
+    platform.guarded_container(vmid)?;
     // `pct clone` locks its source and fails if the source is already locked, so clones are
     // serialized.
-    let _lock = CommandLock::within(vmid, pct::LONG_TIMEOUT)?;
-    let node = gather::node()?;
-    let source = gather::guarded_container(vmid)?;
+    let _lock = platform.lock_source(vmid)?;
+    let node = platform.node()?;
+    let source = platform.guarded_container(vmid)?;
     let base = origin_of(&source)?;
-    require_copyable(&node, &source, &base, options)?;
+    require_copyable(platform, &node, &source, &base, options)?;
     if options.addresses.is_none() && static_addresses(&base.state).next().is_some() {
         let message = format!(
             "CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own"
@@ -171,7 +159,7 @@ pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Resu
     }
     let method = method(&base.state, &node.storages);
     if method != CloneMethod::Full {
-        require_free_space_for_linked(&node, &base.state)?;
+        platform.require_space_for_linked(&node, &base.state)?;
     }
     match method {
         CloneMethod::Linked => make(steps, &source, &base, false, options),
@@ -180,7 +168,7 @@ pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Resu
             make(steps, &source, &template.unwrap_or(base), false, options)
         }
         CloneMethod::Full => {
-            require_free_space_for(&node, &base)?;
+            platform.require_space_for_full(&node, &base.state)?;
             let message =
                 "its storage cannot link a copy to a snapshot, so all of its data is copied";
             steps.findings.push(Finding::note(Id::FullCopy, message));
@@ -221,7 +209,12 @@ impl Summary for CloneResult {
 }
 
 /// Creates a permanent guarded copy of `source`.
-pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<CloneResult> {
+pub fn clone(
+    steps: &mut Steps<impl CopyPlatform>,
+    source: Vmid,
+    options: &CopyOptions,
+) -> Result<CloneResult> {
+    let platform = steps.platform;
     let CopyOutcome {
         vmid,
         is_linked,
@@ -238,14 +231,14 @@ pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<C
         return Ok(planned);
     };
     copy.claim.delete_record()?;
-    let config = pmxcfs::container(vmid)?;
+    let config = platform.config(vmid)?;
     let hostname = config
         .current
         .get("hostname")
         .context("the copy has no hostname")?;
     Ok(CloneResult {
         hostname: Some(hostname.into()),
-        is_from_template: gather::container(source)?.is_template(),
+        is_from_template: platform.container(source)?.is_template(),
         ..planned
     })
 }

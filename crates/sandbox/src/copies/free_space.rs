@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc;
 use agentguard_guard::node::proxmox::{pmxcfs, pools};
@@ -39,6 +40,20 @@ fn growing_copies(node: &Node) -> Result<Vec<(Vmid, ConfigSection)>> {
             is_copy(config) && !config.flag("template") && is_here(*vmid) && !is_at_rest(*vmid)
         })
         .collect())
+}
+
+/// Fails unless there is enough free space for a full copy of each disk in this config.
+pub fn require_free_space_for_full(node: &Node, config: &ConfigSection) -> Result<()> {
+    for disk in disks(config) {
+        require_free_space(
+            &node.storages,
+            disk.storage,
+            disk.size,
+            "a full copy",
+            "free up space on the storage",
+        )?;
+    }
+    Ok(())
 }
 
 /// Fails unless there is enough free space for a linked copy with this config, and all other

@@ -6,32 +6,27 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::platform::LocalNode;
 use agentguard_admin::set::{self, SectionChange};
-use agentguard_guard::node::container::quarantine_flag;
+use agentguard_guard::held_lock::HeldLock;
 use agentguard_guard::node::proxmox::pct::{option, set_options};
-use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
-use agentguard_guard::permit::{Facts, LockedContainer};
-use agentguard_guard::state::{Lock, LockGuard};
-use agentguard_guard::{apply, gather};
-use agentguard_guestfs::client;
-use agentguard_guestfs::job::NewIdentity;
-use agentguard_guestfs::view::{NewCopy, View};
+use agentguard_guard::permit::Facts;
+use agentguard_guestfs::view::NewCopy;
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::facts::firewall_file;
 use agentguard_plan::policy::KeyChange;
 use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{Nic, properties};
-use agentguard_sys::files::{self};
-use agentguard_sys::{random, run};
+use agentguard_sys::random;
 
 use super::address_range::AddressRange;
 use super::identity::CopyIdentity;
 use super::method::{self, static_addresses};
+use super::platform::CopyPlatform;
 use super::record::CopyRecord;
 use super::remove::remove;
-use super::store::{CopyClaim, CopyLock};
+use super::store::CopyClaim;
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 
 /// The container state that `pct clone` copies from.
@@ -65,70 +60,64 @@ pub struct CopyOptions {
 
 /// A newly created copy. Unless the creating command keeps it, that command or else the service
 /// removes it.
-pub struct ContainerCopy {
-    pub claim: CopyLock,
+pub struct ContainerCopy<P: CopyPlatform = LocalNode> {
+    pub claim: P::Claim,
     pub record: CopyRecord,
     pub origin: CopyOrigin,
     identity: CopyIdentity,
 }
 
 /// A copy that was created, or that a dry run would create.
-pub struct CopyOutcome {
+pub struct CopyOutcome<P: CopyPlatform> {
     pub vmid: Vmid,
     pub is_linked: bool,
     /// `None` in a dry run.
-    pub copy: Option<ContainerCopy>,
-}
-
-fn lock_addresses() -> Result<LockGuard> {
-    let lock = Lock::Addresses.take(Duration::from_secs(300))?;
-    lock.context("another agentguard is still choosing an address")
+    pub copy: Option<ContainerCopy<P>>,
 }
 
 /// Chooses the copy's MAC addresses and saves its record, which reserves them until they are in the
 /// copy's config.
-fn reserve_identity(
+fn reserve_identity<P: CopyPlatform>(
+    platform: &P,
     node: &Node,
-    claim: &CopyLock,
+    claim: &P::Claim,
     record: &mut CopyRecord,
 ) -> Result<CopyIdentity> {
-    let _lock = lock_addresses()?;
+    let _lock = platform.lock_addresses()?;
     // Read the records before the configs: a record is only removed once its container's config has
     // the addresses.
-    let reserved = super::store::all()
+    let reserved = platform
+        .copy_records()
         .into_iter()
         .filter_map(|record| record.slot)
         .collect();
-    let configs = gather::all_configs()?;
+    let configs = platform.all_configs()?;
     let sections = configs.iter().flat_map(|(_, config)| {
         [&config.current, &config.pending]
             .into_iter()
             .chain(config.snapshots.values())
     });
     let taken = sections.flat_map(Nic::all_in).map(|nic| nic.mac).collect();
-    let seed = format!("{} {}", node.name, files::read_text("/etc/machine-id")?);
-    let identity = CopyIdentity::first_free(
-        &seed,
-        &files::read_text("/etc/pve/datacenter.cfg")?,
-        &reserved,
-        &taken,
-    )
-    .context("no MAC address is free; check `mac_prefix` in /etc/pve/datacenter.cfg")?;
+    let seed = format!("{} {}", node.name, platform.machine_id()?);
+    let identity =
+        CopyIdentity::first_free(&seed, &platform.datacenter_config()?, &reserved, &taken)
+            .context("no MAC address is free; check `mac_prefix` in /etc/pve/datacenter.cfg")?;
     record.slot = Some(identity.slot);
     claim.save(record)?;
     Ok(identity)
 }
 
-impl ContainerCopy {
+impl<P: CopyPlatform> ContainerCopy<P> {
     /// Writes the copy's policy section, if it needs one.
     fn write_policy(
         &mut self,
-        steps: &mut Steps,
+        steps: &mut Steps<P>,
         source: Vmid,
         purpose: CopyPurpose,
     ) -> Result<()> {
-        let policy = policy_store::policy();
-        let source_section = Identity::of(&gather::container(source)?, &policy).section();
+        let platform = steps.platform;
+        let policy = platform.policy();
+        let source_section = Identity::of(&platform.container(source)?, &policy).section();
         let mut changes: Vec<_> = source_section
             .filter(|vmid| policy.has_section(*vmid))
             .map(SectionChange::CopyFrom)
@@ -140,7 +129,7 @@ impl ContainerCopy {
                 "off".into(),
             )]));
         }
-        let locked = LockedContainer::take(self.claim.vmid)?;
+        let locked = platform.lock_container(self.claim.vmid())?;
         for change in changes {
             let facts = Facts::gather(&locked)?;
             let id = Some(facts.judge_id_assignment().identity().id);
@@ -153,18 +142,19 @@ impl ContainerCopy {
         // A copy without a section has no id yet. Ids are otherwise assigned at start, but a
         // template is never started.
         if purpose == CopyPurpose::Template {
-            apply::write_firewall(&Facts::gather(&locked)?.judge_id_assignment())?;
+            HeldLock::write_firewall(&Facts::gather(&locked)?.judge_id_assignment())?;
         }
         Ok(())
     }
 
     fn clone_volumes(
         &self,
+        platform: &P,
         source: &Container,
         is_full: bool,
         options: &CopyOptions,
     ) -> Result<()> {
-        let vmid = self.claim.vmid;
+        let vmid = self.claim.vmid();
         let (suffix, text) = match options.purpose {
             CopyPurpose::Sandbox => (vmid.to_string(), "A copy of"),
             CopyPurpose::Run => (
@@ -215,7 +205,6 @@ impl ContainerCopy {
             .iter()
             .filter_map(|(entry, nic)| Some((name_of(entry)?, self.identity.mac(nic.index)?)));
 
-        let host_keys = run::background(move || client::new_host_keys(vmid))?;
         let new = NewCopy {
             source: *from,
             snapshot: snapshot.as_deref(),
@@ -223,37 +212,33 @@ impl ContainerCopy {
             macs: &macs,
             options: &arguments,
         };
-        let view = View::of_new_copy(&new, state, self.claim.transcript()?)?;
-        client::reset_identity(
-            &view.tree,
-            &NewIdentity {
-                host_keys: host_keys.recv()??,
-                interfaces: interfaces.collect(),
-            },
-        )?;
-        view.close()?;
+        platform.clone_container(&self.claim, &new, state, interfaces)?;
         // Use the source's current firewall file, because a template's file dates from when it was
         // created.
-        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |_| {
-            Ok(source.firewall.clone())
-        })?;
+        platform.replace_firewall_file(vmid, source.firewall.as_deref())?;
         // Clear any quarantine flag left by an earlier container that had this VMID and no id.
-        quarantine_flag::clear(vmid, &[])
+        platform.clear_quarantine_flag(vmid, &[])
     }
 
-    fn change_settings(&self, node: &Node, addresses: Option<AddressRange>) -> Result<()> {
+    fn change_settings(
+        &self,
+        platform: &P,
+        node: &Node,
+        addresses: Option<AddressRange>,
+    ) -> Result<()> {
         let mut taken = BTreeSet::new();
         let mut _lock = None;
         if addresses.is_some() {
-            _lock = Some(lock_addresses()?);
+            _lock = Some(platform.lock_addresses()?);
             taken.extend(node.environment.local_ipv4_addresses());
             taken.extend(
-                gather::all_configs()?
+                platform
+                    .all_configs()?
                     .iter()
                     .flat_map(|(_, config)| static_addresses(&config.current)),
             );
         }
-        let config = pmxcfs::container(self.claim.vmid)?;
+        let config = platform.config(self.claim.vmid())?;
         let changes = method::settings(
             &config.current,
             |nic| self.identity.mac(nic),
@@ -275,8 +260,8 @@ impl ContainerCopy {
 
     /// Removes the copy after a failure. Returns `error`, extended with the reason if the copy
     /// could not be removed.
-    pub fn abort(self, steps: &mut Steps, error: &anyhow::Error) -> anyhow::Error {
-        let vmid = self.claim.vmid;
+    pub fn abort(self, steps: &mut Steps<P>, error: &anyhow::Error) -> anyhow::Error {
+        let vmid = self.claim.vmid();
         match remove(steps, self.claim) {
             Ok(None) => anyhow!("{error:#}"),
             Ok(Some(reason)) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {reason}"),
@@ -289,15 +274,16 @@ impl ContainerCopy {
     }
 }
 
-fn make_once(
-    steps: &mut Steps,
+fn make_once<P: CopyPlatform>(
+    steps: &mut Steps<P>,
     source: &Container,
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<CopyOutcome> {
-    let node = gather::node()?;
-    let (vmid, _reservation) = reserve_vmid(&node, options.vmid)?;
+) -> Result<CopyOutcome<P>> {
+    let platform = steps.platform;
+    let node = platform.node()?;
+    let (vmid, _reservation) = reserve_vmid(platform, &node, options.vmid)?;
     ensure!(
         !node.policy.has_section(vmid),
         "the policy has a section for an earlier CT {vmid}; to remove it: agentguard set {vmid} --reset"
@@ -312,11 +298,12 @@ fn make_once(
     if steps.dry_run {
         return steps.run(what, || Ok(())).map(|_| outcome(None));
     }
-    let claim = CopyLock::within(vmid, Duration::from_secs(60))?
+    let claim = platform
+        .claim_copy(vmid, Duration::from_secs(60))?
         .context("an earlier copy is still being removed")?;
     let mut record = CopyRecord::new(vmid, origin.vmid, random::number()?);
-    let identity = reserve_identity(&node, &claim, &mut record)?;
-    let mut copy = ContainerCopy {
+    let identity = reserve_identity(platform, &node, &claim, &mut record)?;
+    let mut copy = ContainerCopy::<P> {
         claim,
         record,
         origin: origin.clone(),
@@ -324,8 +311,8 @@ fn make_once(
     };
     let build = || {
         steps.run_bare(what, || {
-            copy.clone_volumes(source, is_full, options)?;
-            copy.change_settings(&node, options.addresses)
+            copy.clone_volumes(platform, source, is_full, options)?;
+            copy.change_settings(platform, &node, options.addresses)
         })?;
         copy.write_policy(steps, source.vmid, options.purpose)
     };
@@ -337,13 +324,13 @@ fn make_once(
 
 /// Creates a copy, retrying if an automatically chosen VMID is taken.
 /// On failure, the partial copy is removed.
-pub(super) fn make(
-    steps: &mut Steps,
+pub(super) fn make<P: CopyPlatform>(
+    steps: &mut Steps<P>,
     source: &Container,
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<CopyOutcome> {
+) -> Result<CopyOutcome<P>> {
     for _ in 1..VMID_TRIES {
         match make_once(steps, source, origin, is_full, options) {
             Err(error) if options.vmid.is_none() && was_taken(&error) => {}

@@ -7,6 +7,7 @@ pub mod free_space;
 pub mod identity;
 pub mod make;
 pub mod method;
+pub mod platform;
 pub mod record;
 pub mod remove;
 pub mod store;

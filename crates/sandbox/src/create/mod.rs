@@ -223,7 +223,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
         !options.installs() || service::is_running(),
         "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
     );
-    let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
+    let (mut vmid, mut _reservation) = reserve_vmid(steps.platform, &node, options.vmid)?;
     let unstarted = |vmid| CreateResult {
         vmid,
         started: false,
@@ -274,7 +274,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
         if !is_taken || tries == VMID_TRIES {
             return Err(error);
         }
-        (vmid, _reservation) = reserve_vmid(&node, None)?;
+        (vmid, _reservation) = reserve_vmid(steps.platform, &node, None)?;
         tries += 1;
     };
 
