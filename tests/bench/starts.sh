@@ -36,7 +36,12 @@ ratio 'pct start, guarded against bare, ms' guarded bare '<= 1.03'
 calculate "$(median bare) + $(median pct-snapshot)" | sample both
 ratio 'with a snapshot and a prune, against bare + pct snapshot' snapshot both '<= 1'
 
-for _ in {1..25}; do timed pre-start $hook 102 pre-start; done
+# As in a real start, each pre-start follows a post-stop.
+for _ in {1..25}; do
+    timed pre-start $hook 102 pre-start
+    $hook 102 post-stop >/dev/null
+    sleep 0.1
+done
 result 'pre-start without a snapshot, ms' "$(calculate "$(median pre-start)" 1)" '< 30'
 /usr/bin/time --format %M --output /tmp/peak $hook 102 pre-start
 result 'its peak memory, nft included, MiB' "$(calculate "$(cat /tmp/peak) / 1024" 1)" '< 20'

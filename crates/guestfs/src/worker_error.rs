@@ -1,6 +1,6 @@
 //! The error that a worker reports to its parent process.
 
-use std::{fmt, io};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
@@ -45,5 +45,3 @@ impl WorkerError {
         }
     }
 }
-
-

@@ -223,7 +223,7 @@ pub fn keep_section_without_id(steps: &mut Steps<impl Platform>, container: &Con
     let vmid = container.vmid;
     let mut rebind = || {
         let masked = MaskedPolicy::of(&platform.policy_file()?.unwrap_or_default());
-        ensure!(!masked.hides(vmid), "it is not valid TOML");
+        ensure!(!masked.hides(vmid), "the section is not valid TOML");
         let policy = Policy::parse(&masked.readable);
         let identity = Identity::of(container, &policy);
         if policy.section_id(vmid).is_none() || identity.owner != SectionOwner::This {

@@ -263,7 +263,7 @@ pub fn set(
     } else {
         let note = Finding::note(
             Id::Unguarded,
-            "it is not guarded yet, so its policy has no effect",
+            "the container is not guarded yet, so its policy has no effect",
         );
         steps
             .findings

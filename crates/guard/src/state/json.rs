@@ -1,7 +1,6 @@
 //! The reader for JSON state files on the node's own file systems.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -22,8 +21,6 @@ pub struct DamagedFile {
     line: usize,
     column: usize,
 }
-
-
 
 /// Reads a JSON file. Returns `None` only if the file does not exist.
 ///

@@ -5,7 +5,5 @@
 mod file;
 mod metadata;
 
-
 pub use file::{create_unnamed_file, extended_attribute, seek_data};
 pub use metadata::{FileMode, FileTime, FileType, Metadata, Owner};
-

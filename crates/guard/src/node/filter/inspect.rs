@@ -8,7 +8,7 @@ use anyhow::Result;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::{
     self, BASE_CHAINS, Dropped, Layout, LoadTransaction, LoadedObjects, MAPS, PRIVATE_SET,
-    UNBRIDGED, VETHS,
+    SHUTTER_TABLE, UNBRIDGED, VETHS,
 };
 use agentguard_pve::id::Vmid;
 
@@ -53,6 +53,17 @@ pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
         && !nftables
             .rules(TableFamily::Bridge, BASE_CHAINS[0])?
             .is_empty())
+}
+
+/// Returns true if the shutter or any other table of agentguard exists, even a dormant one.
+pub fn has_any_table() -> Result<bool> {
+    let mut nftables = Nftables::open()?;
+    for family in [TableFamily::Bridge, TableFamily::Inet, TableFamily::Netdev] {
+        if nftables.table_exists(family)? {
+            return Ok(true);
+        }
+    }
+    Nftables::open_table(SHUTTER_TABLE)?.table_exists(TableFamily::Bridge)
 }
 
 /// Returns true if the verdict map has an entry for this veth, so that its frames pass through the

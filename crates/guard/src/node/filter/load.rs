@@ -117,10 +117,12 @@ fn install(ruleset: &RulesetLock, jobs: &[LoadJob], recreate: bool) -> Result<()
         } else {
             present(&mut open_for_reading(vmids.len())?, &vmids)?
         };
-        let mut script = if recreate {
+        let mut script = if !recreate {
+            String::new()
+        } else if inspect::has_any_table()? {
             nft::shared(layout)
         } else {
-            String::new()
+            nft::shared_if_absent(layout)
         };
         for job in jobs {
             let load = LoadTransaction {

@@ -4,7 +4,6 @@
 //! means that the container must have rules.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;

@@ -275,6 +275,12 @@ impl Nftables {
         Ok(bodies)
     }
 
+    pub fn table_exists(&mut self, family: TableFamily) -> Result<bool> {
+        Ok(!self
+            .query(constants::NFT_MSG_GETTABLE, GET, family, &[])?
+            .is_empty())
+    }
+
     /// Returns true if the table exists and is not dormant.
     pub fn table_is_active(&mut self, family: TableFamily) -> Result<bool> {
         let table = self.query(constants::NFT_MSG_GETTABLE, GET, family, &[])?;

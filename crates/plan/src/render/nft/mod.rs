@@ -24,7 +24,7 @@ pub use names::{
     PROOF_ETHERTYPE, SHUTTER_TABLE, TABLE, UNBRIDGED, VETHS, hook_chains, is_hook_chain, owner,
 };
 pub use scripts::{LoadTransaction, LoadedObjects, remove};
-pub use shared::{remove_tables, shared};
+pub use shared::{remove_tables, shared, shared_if_absent};
 
 #[cfg(test)]
 mod tests;

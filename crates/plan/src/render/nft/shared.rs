@@ -65,8 +65,19 @@ fn bridge_rules(layout: Layout) -> Vec<(&'static str, String)> {
 
 /// Returns a script that replaces the tables with new ones, which hold only the shared objects.
 pub fn shared(layout: Layout) -> String {
+    remove_tables() + &shared_objects(layout)
+}
+
+/// Like [`shared`], but fails if one of the tables exists. It deletes nothing, which spares `nft`
+/// the wait for an RCU grace period that follows every deletion.
+pub fn shared_if_absent(layout: Layout) -> String {
+    let tables = FAMILIES.map(|family| format!("create table {family} {TABLE}\n"));
+    tables.concat() + &shared_objects(layout)
+}
+
+fn shared_objects(layout: Layout) -> String {
     let family = layout.family();
-    let mut script = remove_tables() + TABLES + BRIDGE_HOOKS;
+    let mut script = [TABLES, BRIDGE_HOOKS].concat();
     for (chain, rule) in bridge_rules(layout) {
         script += &format!("add rule bridge {TABLE} {chain} {rule}\n");
     }
