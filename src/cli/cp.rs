@@ -11,7 +11,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use agentguard_plan::model::text::count;
-use agentguard_sandbox::cp::{CpOptions, Location, cp, from_archive, to_archive};
+use agentguard_sandbox::cp::{CopyEndpoint, CpOptions, cp, from_archive, to_archive};
 use agentguard_sys::stdio::Blocking;
 
 use super::output::{OutputFormat, Passed, Stdout, print_to_stderr};
@@ -83,18 +83,18 @@ pub fn node_path(text: &OsStr) -> Result<PathBuf> {
 
 /// Parses a source or destination. As in scp, a slash before the first colon makes the argument a
 /// local path.
-fn location(text: &OsStr) -> Result<Location> {
+fn location(text: &OsStr) -> Result<CopyEndpoint> {
     let Some((guest, path)) =
         split_at_colon(text).filter(|(guest, _)| !guest.as_bytes().contains(&b'/'))
     else {
-        return Ok(Location::on_node(text.as_ref()));
+        return Ok(CopyEndpoint::on_node(text.as_ref()));
     };
     let guest = guest.to_string_lossy();
     let (name, snapshot) = guest
         .split_once('@')
         .map_or((&*guest, None), |(name, snapshot)| (name, Some(snapshot)));
     let vmid = container::parse(name).map_err(|problem| anyhow!(problem))?;
-    Ok(Location {
+    Ok(CopyEndpoint {
         guest: Some((vmid, snapshot.map(String::from))),
         path: guest_path(path)?,
     })

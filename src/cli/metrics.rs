@@ -1,7 +1,7 @@
 //! `agentguard status --prometheus`: metrics in the Prometheus text format, for node_exporter's
 //! textfile collector.
 
-use agentguard_admin::status::{ContainerState, KernelState, Status};
+use agentguard_admin::status::{ContainerState, RulesStatus, Status};
 use agentguard_plan::model::text::sanitize;
 use agentguard_plan::render::nft::Dropped;
 
@@ -89,12 +89,12 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         family(
             "container_unconfined",
             "Whether the container runs without its kernel rules.",
-            each(|s| Some((s.kernel == KernelState::Unconfined).into())),
+            each(|s| Some((s.kernel == RulesStatus::Unconfined).into())),
         ),
         family(
             "container_outdated",
             "Whether the container's rules are older than its policy.",
-            each(|s| Some((s.kernel == KernelState::Outdated).into())),
+            each(|s| Some((s.kernel == RulesStatus::Outdated).into())),
         ),
         family(
             "container_quarantined",

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::BinaryBytes;
 
-use agentguard_admin::status::{ContainerState, KernelState, Status, StatusReport};
+use agentguard_admin::status::{ContainerState, RulesStatus, Status, StatusReport};
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::report;
 use agentguard_plan::model::text::{join, sanitize};
@@ -37,8 +37,8 @@ fn row(status: &Status) -> [String; 13] {
         state => serialized_name(state),
     };
     let kernel = match status.kernel {
-        KernelState::Unconfined => "UNCONFINED".into(),
-        KernelState::Idle => "-".into(),
+        RulesStatus::Unconfined => "UNCONFINED".into(),
+        RulesStatus::Idle => "-".into(),
         kernel => serialized_name(kernel),
     };
     let mut allowed = allowed(status);
@@ -153,11 +153,11 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
     }
     for Status { vmid, kernel, .. } in all {
         match kernel {
-            KernelState::Unconfined => lines.push(coloured(
+            RulesStatus::Unconfined => lines.push(coloured(
                 format!("CT {vmid} runs without its rules; run: agentguard enable {vmid}"),
                 false,
             )),
-            KernelState::Outdated => lines.push(format!(
+            RulesStatus::Outdated => lines.push(format!(
                 "CT {vmid} runs under its last good rules; see: agentguard check {vmid}"
             )),
             _ => {}

@@ -53,7 +53,7 @@ pub enum ContainerState {
 /// The state of a container's rules in this node's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum KernelState {
+pub enum RulesStatus {
     Confined,
     /// Confined, but the policy or the config has changed since the rules were loaded.
     Outdated,
@@ -77,7 +77,7 @@ pub struct Status {
     /// The static addresses, plus the DHCP addresses if the container is running on this node.
     pub addresses: Vec<Ipv4Addr>,
     pub quarantined: bool,
-    pub kernel: KernelState,
+    pub kernel: RulesStatus,
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
     pub proxmox_layer_off: Vec<String>,
     pub profile: Option<ProfileName>,
@@ -128,29 +128,29 @@ impl StatusCollector {
             || inspect::is_active(&mut Nftables::open()?, record)?)
     }
 
-    fn kernel(&mut self, container: &Container) -> Result<(KernelState, Option<NetworkPlan>)> {
+    fn kernel(&mut self, container: &Container) -> Result<(RulesStatus, Option<NetworkPlan>)> {
         let vmid = container.vmid;
         let Some(record) = records::running(vmid) else {
             let kernel = if !self.running.contains(&vmid) {
-                KernelState::Idle
+                RulesStatus::Idle
             } else if records::is_damaged(vmid)
                 && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))?
             {
-                KernelState::Outdated
+                RulesStatus::Outdated
             } else {
-                KernelState::Unconfined
+                RulesStatus::Unconfined
             };
             return Ok((kernel, None));
         };
         let wanted = Assessment::of_network(&self.node, container, &container.config.current);
         let kernel = if self.escaping.contains(&vmid) || !self.are_rules_loaded(&record)? {
-            KernelState::Unconfined
+            RulesStatus::Unconfined
         } else if record.plan.nics.is_empty() {
-            KernelState::CutOff
+            RulesStatus::CutOff
         } else if wanted.network != record.plan || wanted.is_untrusted() {
-            KernelState::Outdated
+            RulesStatus::Outdated
         } else {
-            KernelState::Confined
+            RulesStatus::Confined
         };
         Ok((kernel, Some(record.plan)))
     }
@@ -192,11 +192,11 @@ impl StatusCollector {
         let (kernel, plan) = if is_here {
             self.kernel(container)?
         } else {
-            (KernelState::Unknown, None)
+            (RulesStatus::Unknown, None)
         };
         let state = match kernel {
-            KernelState::Unknown => ContainerState::Unknown,
-            KernelState::Idle => ContainerState::Stopped,
+            RulesStatus::Unknown => ContainerState::Unknown,
+            RulesStatus::Idle => ContainerState::Stopped,
             _ => ContainerState::Running,
         };
         let addresses = self.addresses(container, plan.as_ref())?;
@@ -368,6 +368,6 @@ impl StatusReport {
     pub fn passed(&self) -> bool {
         self.containers
             .iter()
-            .all(|status| status.kernel != KernelState::Unconfined)
+            .all(|status| status.kernel != RulesStatus::Unconfined)
     }
 }

@@ -20,13 +20,13 @@ const NEEDS_GUEST: &str = "with `-`, the other side must be in a container, as i
 
 /// The source or destination of a copy operation.
 #[derive(Clone, Debug)]
-pub struct Location {
+pub struct CopyEndpoint {
     /// The container and an optional snapshot name, or `None` for a path on the node.
     pub guest: Option<(Vmid, Option<String>)>,
     pub path: PathBuf,
 }
 
-impl Location {
+impl CopyEndpoint {
     pub fn on_node(path: &Path) -> Self {
         Self {
             guest: None,
@@ -71,7 +71,7 @@ fn refers_to_contents(path: &Path) -> bool {
 }
 
 /// Copies a file or directory tree between the node and a container, or between containers.
-pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<TransferStats> {
+pub fn cp(from: &CopyEndpoint, to: &CopyEndpoint, options: &CpOptions) -> Result<TransferStats> {
     let target = to
         .guest
         .as_ref()
@@ -103,7 +103,7 @@ pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Transfe
 
 /// Writes a guest's file or tree to `output` as a tar archive.
 pub fn to_archive(
-    from: &Location,
+    from: &CopyEndpoint,
     max_bytes: u64,
     output: &mut dyn Write,
 ) -> Result<TransferStats> {
@@ -138,7 +138,11 @@ pub fn to_archive(
 }
 
 /// Extracts a tar archive into a guest's directory.
-pub fn from_archive(to: &Location, options: &CpOptions, input: impl Read) -> Result<TransferStats> {
+pub fn from_archive(
+    to: &CopyEndpoint,
+    options: &CpOptions,
+    input: impl Read,
+) -> Result<TransferStats> {
     let (vmid, snapshot) = to.guest.as_ref().context(NEEDS_GUEST)?;
     import(
         &open_for_writing(*vmid, snapshot.as_deref())?.tree,

@@ -248,7 +248,7 @@ pub fn keep_section_without_id(steps: &mut Steps<impl Platform>, container: &Con
             steps.findings.push(
                 Finding::note(
                     Id::NoSecret,
-                    "it has lost its id, and with that its secrets",
+                    "the section has lost its id, and therefore its secrets",
                 )
                 .fix(fix),
             );

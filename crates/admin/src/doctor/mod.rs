@@ -37,7 +37,7 @@ use crate::change::settings::broken_nat;
 use crate::datacenter::trial_record::REVERT_UNIT;
 use crate::host_firewall::forwarding::foreign_drops;
 use crate::host_firewall::{gather as forwarding, nat};
-use crate::status::{KernelState, Status, status};
+use crate::status::{RulesStatus, Status, status};
 
 fn installation(node: &Node) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -245,12 +245,12 @@ fn kernel() -> Result<Vec<Finding>> {
     let finding = |status: Status| {
         let vmid = status.vmid;
         Some(match status.kernel {
-            KernelState::Unconfined => Finding::refuse(
+            RulesStatus::Unconfined => Finding::refuse(
                 Id::Unconfined,
                 format!("CT {vmid} runs without its kernel rules"),
             )
             .fix(command!["agentguard", "enable", vmid]),
-            KernelState::Outdated => Finding::warn(
+            RulesStatus::Outdated => Finding::warn(
                 Id::Outdated,
                 format!("CT {vmid} runs under rules older than its policy"),
             )

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use ipnetwork::IpNetwork;
 
 use crate::command;
-use crate::model::cluster::{DamagedFile, NetworkOrigin};
+use crate::model::cluster::{NetworkOrigin, UnreadableNetworksFile};
 use crate::model::facts::{NodeNetwork, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::fix::Fix;
@@ -108,7 +108,7 @@ pub fn origin(address: Ipv4Addr, environment: &NodeNetwork) -> Option<String> {
 }
 
 /// Builds the warning for a cluster file whose networks cannot be read.
-pub fn damaged(file: &DamagedFile) -> Finding {
+pub fn damaged(file: &UnreadableNetworksFile) -> Finding {
     let path = &file.path;
     let fix = if path.starts_with("/etc/pve/sdn/") {
         Fix::run(

@@ -94,7 +94,7 @@ impl fmt::Display for NetworkOrigin {
 
 /// A file that lists cluster networks but could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DamagedFile {
+pub struct UnreadableNetworksFile {
     pub path: String,
     pub reason: String,
 }
@@ -104,7 +104,7 @@ pub struct ClusterNetworks {
     /// The networks and their origins, sorted.
     pub nets: Vec<(Net, NetworkOrigin)>,
     /// The unreadable files, whose networks are missing from `nets`.
-    pub damaged: Vec<DamagedFile>,
+    pub damaged: Vec<UnreadableNetworksFile>,
 }
 
 impl ClusterNetworks {

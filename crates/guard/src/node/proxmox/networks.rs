@@ -5,7 +5,7 @@ use anyhow::Result;
 use ipnetwork::Ipv4Network;
 
 use agentguard_plan::model::cluster::{
-    ClusterNetworks, DamagedFile, NetworkOrigin, PublishedNetworks, published_file,
+    ClusterNetworks, NetworkOrigin, PublishedNetworks, UnreadableNetworksFile, published_file,
 };
 use agentguard_plan::model::net::Net;
 use agentguard_pve::sdn;
@@ -44,7 +44,7 @@ fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> ParsedNet
     };
     match found {
         Ok(nets) => all.nets.extend(nets),
-        Err(why) => all.damaged.push(DamagedFile {
+        Err(why) => all.damaged.push(UnreadableNetworksFile {
             path: path.into(),
             reason: why,
         }),

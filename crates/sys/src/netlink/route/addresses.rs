@@ -11,13 +11,13 @@ use crate::netlink::DUMP;
 
 /// An IP address that is assigned to an interface.
 #[derive(Debug, PartialEq, Eq)]
-pub struct InterfaceAddress {
+pub struct LinkAddress {
     pub interface: u32,
     pub address: IpAddr,
     pub prefix: u8,
 }
 
-pub(super) fn parse(body: &[u8]) -> io::Result<Option<InterfaceAddress>> {
+pub(super) fn parse(body: &[u8]) -> io::Result<Option<LinkAddress>> {
     if !is_about_ip(body) {
         return Ok(None);
     }
@@ -33,7 +33,7 @@ pub(super) fn parse(body: &[u8]) -> io::Result<Option<InterfaceAddress>> {
             _ => {}
         }
     }
-    Ok(address.map(|address| InterfaceAddress {
+    Ok(address.map(|address| LinkAddress {
         interface: message.header.index,
         address,
         prefix: message.header.prefix_len,
@@ -42,7 +42,7 @@ pub(super) fn parse(body: &[u8]) -> io::Result<Option<InterfaceAddress>> {
 
 impl RouteSocket {
     /// Returns the IPv4 and IPv6 addresses of all interfaces.
-    pub fn addresses(&mut self) -> io::Result<Vec<InterfaceAddress>> {
+    pub fn addresses(&mut self) -> io::Result<Vec<LinkAddress>> {
         let bodies = self.request(libc::RTM_GETADDR, DUMP, &AddressMessage::default())?;
         bodies
             .iter()

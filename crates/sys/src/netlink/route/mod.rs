@@ -18,7 +18,7 @@ use std::io::{self, ErrorKind};
 use netlink_packet_core::{DecodeError, Emitable, Parseable};
 use netlink_packet_route::AddressFamily;
 
-pub use self::addresses::InterfaceAddress;
+pub use self::addresses::LinkAddress;
 pub use self::interfaces::{Interface, LinkEvent};
 pub use self::neighbours::NeighbourEntry;
 pub use self::routes::{NextHop, RouteEntry};

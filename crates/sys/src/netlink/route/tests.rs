@@ -199,7 +199,7 @@ fn point_to_point_address_is_the_local_one() {
         attribute(IFA_LOCAL, &[10, 0, 0, 1]),
     ]
     .concat();
-    let expected = InterfaceAddress {
+    let expected = LinkAddress {
         interface: 4,
         address: [10, 0, 0, 1].into(),
         prefix: 32,
