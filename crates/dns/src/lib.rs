@@ -2,7 +2,7 @@
 //!
 //! This is a separate crate so that the hookscript does not link a DNS parser.
 
-pub mod findings;
+mod findings;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod message;

@@ -11,7 +11,7 @@ mod denied_lookups;
 pub mod dns;
 pub mod notices;
 mod planner;
-pub mod rate_limited_log;
+mod rate_limited_log;
 mod refreeze;
 mod repair;
 mod schedule;

@@ -2,7 +2,7 @@
 
 pub mod allow;
 pub mod check;
-pub mod impact;
-pub mod preflight;
+pub(crate) mod impact;
+pub(crate) mod preflight;
 pub mod trial;
-pub mod trial_record;
+pub(crate) mod trial_record;

@@ -2,7 +2,7 @@
 
 pub mod decision;
 pub mod explanation;
-pub mod network_state;
+pub(crate) mod network_state;
 
 use anyhow::{Result, ensure};
 

@@ -1,5 +1,5 @@
 //! The node's other firewalls, such as Docker's, and its NAT rules.
 
-pub mod forwarding;
+pub(crate) mod forwarding;
 pub mod gather;
-pub mod nat;
+pub(crate) mod nat;

@@ -1,9 +1,9 @@
 //! The `rollback` command.
 
 pub mod check;
-pub mod replication;
-pub mod replication_jobs;
-pub mod zfs;
+pub(crate) mod replication;
+pub(crate) mod replication_jobs;
+pub(crate) mod zfs;
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! Tests that span several modules.
 
 mod access;
-pub mod first_release;
+pub(crate) mod first_release;
 mod guard;
 mod quarantine;
 mod rollback;

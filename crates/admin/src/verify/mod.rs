@@ -1,8 +1,8 @@
 //! The `verify` command. Tests the policy from inside a running container, using the guest's
 //! network path but none of its code.
 
-pub mod connect;
-pub mod diagnose;
+pub(crate) mod connect;
+pub(crate) mod diagnose;
 mod prober;
 mod survey;
 mod targets;

@@ -3,7 +3,7 @@
 pub mod container;
 pub mod filter;
 pub mod host;
-pub mod kernel;
+pub(crate) mod kernel;
 pub mod log;
 pub mod netlink;
 

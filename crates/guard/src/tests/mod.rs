@@ -1,3 +1,3 @@
 //! Tests that span several modules.
 
-pub mod stored_secrets;
+pub(crate) mod stored_secrets;

@@ -139,7 +139,7 @@ pub fn migration(
         Some(target) => {
             let moves = thin
                 .iter()
-                .map(|disk| fixes::move_volume(vmid, &disk.key, &target.id));
+                .map(|disk| fixes::move_volume(vmid, disk.key, &target.id));
             Fix::run_all(
                 "as a permanent fix, with the container stopped",
                 clear.iter().cloned().chain(moves),

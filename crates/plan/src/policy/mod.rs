@@ -9,7 +9,7 @@ mod edit;
 mod flat;
 mod follow;
 mod history;
-pub mod lints;
+pub(crate) mod lints;
 mod masked;
 mod parse;
 pub mod secrets;

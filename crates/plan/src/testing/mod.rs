@@ -3,5 +3,6 @@
 
 pub mod facts;
 pub mod fuzz;
-pub mod keys;
+#[cfg(test)]
+pub(crate) mod keys;
 pub mod samples;

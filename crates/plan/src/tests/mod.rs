@@ -1,8 +1,8 @@
 //! Tests that span several modules.
 
 mod advice;
-pub mod agreement;
+pub(crate) mod agreement;
 mod damaged_files;
-pub mod firewall_properties;
+pub(crate) mod firewall_properties;
 mod fix_coverage;
 mod pasted_keys;

@@ -5,15 +5,15 @@
 //! asks the supervisor whether the container may reach them. The body is then forwarded unchanged,
 //! or not at all.
 
-pub mod buffer;
+pub(crate) mod buffer;
 mod cursor;
-pub mod fields;
-pub mod frames;
-pub mod hosts;
+pub(crate) mod fields;
+pub(crate) mod frames;
+pub(crate) mod hosts;
 mod multipart;
-pub mod payload;
-pub mod provider;
-pub mod websocket;
+pub(crate) mod payload;
+pub(crate) mod provider;
+pub(crate) mod websocket;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -3,11 +3,11 @@
 pub mod address_range;
 pub mod clone;
 pub mod followers;
-pub mod free_space;
-pub mod identity;
+pub(crate) mod free_space;
+pub(crate) mod identity;
 pub mod make;
-pub mod method;
-pub mod platform;
+pub(crate) mod method;
+pub(crate) mod platform;
 pub mod record;
-pub mod remove;
+pub(crate) mod remove;
 pub mod store;

@@ -140,7 +140,7 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
         None => steps.run(what, download).map(drop)?,
         Some(older) => steps.try_run(
             what,
-            &format!("none needed: {older} is used instead"),
+            format!("none needed: {older} is used instead"),
             download,
         ),
     }

@@ -1,10 +1,10 @@
 //! The `create` command. Creates, starts and verifies a new guarded container.
 
 pub mod agent;
-pub mod briefing;
+pub(crate) mod briefing;
 mod choose;
 mod options;
-pub mod provision;
+pub(crate) mod provision;
 mod result;
 
 use std::fs::{self, Permissions};

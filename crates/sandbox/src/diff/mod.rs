@@ -1,6 +1,6 @@
 //! The `diff` command.
 
-pub mod states;
+pub(crate) mod states;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

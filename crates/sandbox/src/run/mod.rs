@@ -13,7 +13,7 @@ pub mod driver;
 mod execute;
 pub mod history;
 mod job;
-pub mod lifecycle;
+pub(crate) mod lifecycle;
 pub mod options;
 pub mod output;
 pub mod overview;

@@ -1,7 +1,7 @@
 //! Publishes this node's networks and quarantines to the cluster, and detects changes published by
 //! other nodes.
 
-pub mod publish;
+pub(crate) mod publish;
 
 use anyhow::{Result, ensure};
 

@@ -1,8 +1,8 @@
 //! The service's DNS server for containers with name-based egress.
 
 mod admitted;
-pub mod forwarders;
-pub mod lookup;
+pub(crate) mod forwarders;
+pub(crate) mod lookup;
 mod plan_cache;
 pub mod resolver;
-pub mod server;
+pub(crate) mod server;

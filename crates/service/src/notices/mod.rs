@@ -1,8 +1,8 @@
 //! Handles notices, which are the packets that the rules log through nflog: DHCP replies, new
 //! inbound connections and denied connections.
 
-pub mod nflog;
-pub mod reject;
+pub(crate) mod nflog;
+pub(crate) mod reject;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

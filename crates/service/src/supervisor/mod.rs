@@ -3,11 +3,11 @@
 //! The supervisor performs all privileged operations for the proxy, and never reads data from the
 //! guest.
 
-pub mod destinations;
+pub(crate) mod destinations;
 mod dial;
-pub mod proxy_redirect;
+pub(crate) mod proxy_redirect;
 mod queries;
-pub mod relay;
+pub(crate) mod relay;
 mod requests;
 
 use std::collections::BTreeSet;

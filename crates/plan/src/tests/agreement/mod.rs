@@ -4,7 +4,7 @@
 
 mod container;
 mod container_files;
-pub mod firewall_files;
+pub(crate) mod firewall_files;
 mod lockout;
 mod nftables;
 mod perl;
