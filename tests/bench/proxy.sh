@@ -32,7 +32,7 @@ memory() {
     for pid in "$(proxy_pid 103)" "$(systemctl show --property MainPID --value agentguard-proxy@103)"; do cat "/proc/$pid/smaps_rollup"; done |
         awk '$1 == "Pss:" { sum += $2 } END { printf "%.1f", sum / 1024 }'
 }
-result 'memory of an idle proxy and its keeper, MiB' "$(memory)" '< 10'
+result 'memory of an idle proxy and its supervisor, MiB' "$(memory)" '< 10'
 
 variants=(direct strict secret)
 if command -v mitmdump >/dev/null; then

@@ -168,10 +168,10 @@ same "its authority's key" "$(authority)" "$before"
 # The request is logged even if a signal arrives while the supervisor waits for the proxy's last reports.
 agentguard exec 101 -- curl -sSN $messages/signalled/events >/root/signalled 2>&1 &
 eventually "a request is under way" grep -qs first /root/signalled
-keeper=$(systemctl show --value --property MainPID agentguard-proxy@101)
-proxy=$(pgrep --parent "$keeper")
+supervisor=$(systemctl show --value --property MainPID agentguard-proxy@101)
+proxy=$(pgrep --parent "$supervisor")
 kill -STOP "$proxy"
-for _ in 1 2; do kill -TERM "$keeper" && sleep 0.05; done
+for _ in 1 2; do kill -TERM "$supervisor" && sleep 0.05; done
 ok kill -CONT "$proxy"
 log_shows 101 'messages/signalled/events  200  sent 0 B, received 13 B'
 ok systemctl restart agentguard-proxy@101

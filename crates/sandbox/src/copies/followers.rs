@@ -1,6 +1,8 @@
-//! Applies changes of a container to its followers: the copies of its runs, and the template that they are linked to.
+//! Applies changes of a container to its followers: the copies of its runs, and the template that
+//! they are linked to.
 //!
-//! Each follower has a complete section of its own, so it keeps its limits when the source is destroyed.
+//! Each follower has a complete section of its own, so it keeps its limits when the source is
+//! destroyed.
 
 use std::fmt;
 
@@ -182,7 +184,8 @@ impl Follower {
     }
 }
 
-/// Runs a command that changes the policy of a container, and then applies the change to its followers.
+/// Runs a command that changes the policy of a container, and then applies the change to its
+/// followers.
 pub fn change<T>(
     steps: &mut Steps,
     vmid: Vmid,

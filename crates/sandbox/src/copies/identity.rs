@@ -1,8 +1,9 @@
 //! Chooses the MAC addresses of a copy, from which its DHCP client also derives its identifier.
 //!
-//! A DHCP server holds a lease for each identity until it expires, and a killed copy releases nothing. So a new copy
-//! takes the first of a fixed series of identities that no container has. It then gets that identity's old lease,
-//! and the leases never outnumber the copies that existed at one time.
+//! A DHCP server keeps a lease until it expires, and a killed copy does not release its lease. A
+//! new copy therefore takes the first unused identity from a fixed sequence, and with it that
+//! identity's old lease. The number of leases never exceeds the number of copies that existed at
+//! the same time.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +14,7 @@ const DEFAULT_PREFIX: &str = "BC:24:11";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CopyIdentity {
-    /// Its position in the series.
+    /// The identity's position in the sequence.
     pub slot: u32,
     seed: String,
     prefix: Vec<u8>,
@@ -32,8 +33,8 @@ fn mac_prefix(datacenter_cfg: &str) -> Vec<u8> {
 }
 
 impl CopyIdentity {
-    /// Returns the first identity whose slot is not `reserved` and whose MAC addresses are not `taken`.
-    /// `seed` distinguishes this node from all others.
+    /// Returns the first identity whose slot is not `reserved` and whose MAC addresses are not
+    /// `taken`. `seed` distinguishes this node from all others.
     pub fn first_free(
         seed: &str,
         datacenter_cfg: &str,
