@@ -34,7 +34,12 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else {
             continue;
         };
-        if let Some(gateway) = nic.gateway {
+        // The request for a DHCP NIC has no sender address. The node answers such a request on all of
+        // its interfaces, including the NIC's firewall bridge, whose MAC address would then replace the
+        // gateway's in the guest. So the node is not asked, and `seed_gateways` supplies the address.
+        if let Some(gateway) = nic.gateway
+            && (nic.address.is_some() || learned::local_gateway_mac(nic)?.is_none())
+        {
             solicit::send_arp_request(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()

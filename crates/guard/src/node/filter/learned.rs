@@ -9,11 +9,12 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 
 use agentguard_plan::model::denial_counts::DenialCounts;
+use agentguard_plan::model::facts::NodeAddress;
 use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState, LearnedState};
 use agentguard_plan::model::net::InboundSession;
-use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::plan::{NetworkPlan, NicPlan};
 use agentguard_plan::render::nft::GuestSet;
-use agentguard_pve::id::Vmid;
+use agentguard_pve::id::{Mac, Vmid};
 use agentguard_sys::{clock, files};
 
 use super::counters;
@@ -53,7 +54,30 @@ pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<InboundSession>)
     Location::Sessions(vmid).write(&open)
 }
 
-/// Adds each gateway's MAC address from the node's neighbour table to the rules.
+/// Returns the node's names for a NIC's bridge and VLAN. The second is that of the bridge that
+/// Proxmox creates for a VLAN.
+fn interfaces_of(segment: &str) -> [String; 2] {
+    [segment.into(), segment.replace('.', "v")]
+}
+
+/// Returns the MAC address of the node's own interface, if that interface is the NIC's gateway.
+pub fn local_gateway_mac(nic: &NicPlan) -> Result<Option<Mac>> {
+    let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else {
+        return Ok(None);
+    };
+    let mut network = Rtnetlink::open()?;
+    let interfaces = interfaces_of(segment);
+    let is_gateway = |address: &NodeAddress| {
+        address.network.ip() == gateway && interfaces.contains(&address.interface)
+    };
+    let Some(address) = network.addresses()?.into_iter().find(is_gateway) else {
+        return Ok(None);
+    };
+    Ok(network.link(&address.interface)?.and_then(|link| link.mac))
+}
+
+/// Adds each gateway's MAC address to the rules, if the node knows it from its neighbour table or
+/// is itself the gateway.
 ///
 /// With ARP suppression, as in EVPN, the bridge answers for the gateway from that table, and the
 /// reply bypasses the rules.
@@ -63,10 +87,10 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
             continue;
         };
         let mut network = Rtnetlink::open()?;
-        // The second name is that of the bridge that Proxmox creates for a VLAN.
-        let known = network
-            .mac_of(gateway, segment)?
-            .or(network.mac_of(gateway, &segment.replace('.', "v"))?);
+        let mut known = local_gateway_mac(nic)?;
+        for interface in interfaces_of(segment) {
+            known = known.or(network.mac_of(gateway, &interface)?);
+        }
         let Some(key) = known.map(SetKey::new) else {
             continue;
         };
