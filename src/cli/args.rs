@@ -34,7 +34,7 @@ Exit status: 0 on success, 1 if refused or a check failed, 2 on any other error.
 ///
 /// A guarded container must be unprivileged and is isolated from the LAN. Before each start,
 /// agentguard checks that no administrator would be locked out, and takes a snapshot. Proxmox VE
-/// runs `agentguard VMID PHASE` as the container's hookscript.
+/// runs these steps through the container's hookscript, `local:snippets/agentguard`.
 #[derive(Parser)]
 #[command(name = "agentguard", version, after_help = AFTER_HELP, disable_help_subcommand = true)]
 pub struct Cli {

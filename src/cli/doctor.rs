@@ -11,7 +11,7 @@ use super::output::{OutputFormat, Passed, coloured};
 pub fn run(out: OutputFormat) -> Result<Passed> {
     let result = doctor()?;
     let headline = if result.passed {
-        "Found no problem".into()
+        "Found no problems".into()
     } else {
         format!("Found {}", count(result.problems as u64, "problem"))
     };

@@ -77,7 +77,7 @@ fn change_lines(record: &RunRecord, report: &RunReport, changes: &ContainerChang
     sections.extend(groups(&others, false));
     let mut lines = Vec::new();
     if sections.is_empty() {
-        lines.push("  Changed: nothing that matters".into());
+        lines.push("  Changed: no significant files".into());
     }
     for (heading, files) in sections {
         lines.push(format!("  {heading}"));

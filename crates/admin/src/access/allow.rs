@@ -77,7 +77,9 @@ impl Summary for AccessResult {
                 format!("CT {vmid}: {what} is allowed, but not all of it may be open")
             }
             AccessOutcome::ClosedButNotSaved => format!("CT {vmid}: {what} is closed only for now"),
-            AccessOutcome::PartlyClosed => format!("CT {vmid}: not all of {what} is closed"),
+            AccessOutcome::PartlyClosed => {
+                format!("CT {vmid}: {what} is still reachable, at least in part")
+            }
             AccessOutcome::NoMatch => format!(
                 "CT {vmid}: no entry matched {what}; `agentguard status {vmid}` lists what is open"
             ),

@@ -75,7 +75,7 @@ impl Summary for SetResult {
             SetOutcome::Copied { vmid, source } => {
                 format!("CT {vmid} has the policy of CT {source}")
             }
-            SetOutcome::Changed(target) => format!("{target} is changed"),
+            SetOutcome::Changed(target) => format!("updated {target}"),
             SetOutcome::Unchanged(target) => format!("{target} already says that"),
             SetOutcome::Restored { settings: 0 } => "the policy has lost no settings".into(),
             SetOutcome::Restored { settings } => format!(

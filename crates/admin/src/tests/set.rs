@@ -37,7 +37,7 @@ fn a_key_is_saved_and_applied() {
         node.state().policy,
         OWN_SECTION.replace("'none'", "\"internet\"")
     );
-    assert_eq!(result.summary(), "the policy of CT 101 is changed");
+    assert_eq!(result.summary(), "updated the policy of CT 101");
     assert_eq!(json(&result), "{}");
 
     let result = set(&mut node.steps(), vmid(), &change).unwrap();
