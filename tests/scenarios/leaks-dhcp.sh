@@ -19,6 +19,15 @@ stop 101
 ok pct start 101
 verify 0 101
 
+step "verify waits for the resolver, which a DHCP client writes after the route"
+restart 101
+resolv_conf=/proc/$(lxc-info --pid --no-humanize --name 101)/root/etc/resolv.conf
+resolvers=$(cat "$resolv_conf")
+: >"$resolv_conf"
+{ sleep 1.5 && echo "$resolvers" >"$resolv_conf"; } &
+verify 0 101
+wait $!
+
 step "The container gets a lease again after a reboot from inside"
 reboot_inside 101
 confined 101

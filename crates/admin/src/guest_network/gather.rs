@@ -102,6 +102,11 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
     Ok(network)
 }
 
+/// Returns whether the guest's `resolv.conf` lists a resolver.
+pub fn has_resolver(init: Init) -> bool {
+    !nameservers(&read_file(init, "/etc/resolv.conf").unwrap_or_default()).is_empty()
+}
+
 /// Returns the ports on which the guest listens, except those bound to loopback.
 pub fn listening_ports(init: Init) -> BTreeSet<(Protocol, u16)> {
     let tables = [
