@@ -62,7 +62,7 @@ fetches 101 http://192.168.10.20:11434/
 
 step "Proxmox's layer alone blocks the LAN while agentguard's rules are missing"
 ok systemctl stop agentguard
-delete_rules
+remove_filter
 flooding
 sleep 1
 stop 101
