@@ -34,11 +34,11 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else {
             continue;
         };
-        // The request for a DHCP NIC has no sender address. The node answers such a request on all of
-        // its interfaces, including the NIC's firewall bridge, whose MAC address would then replace the
-        // gateway's in the guest. So the node is not asked, and `seed_gateways` supplies the address.
+        // An ARP request for a DHCP NIC has no sender address. The node answers such a request on
+        // every interface, so the firewall bridge's MAC address would replace the gateway's in the
+        // guest. If the node is the gateway, skip the request: `seed_gateways` adds the address.
         if let Some(gateway) = nic.gateway
-            && (nic.address.is_some() || learned::local_gateway_mac(nic)?.is_none())
+            && learned::local_gateway_mac(nic)?.is_none()
         {
             solicit::send_arp_request(init, &veth, nic, gateway)?;
         }

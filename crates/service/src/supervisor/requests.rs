@@ -8,8 +8,8 @@ use agentguard_proxy_protocol::LoggedRequest;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
-/// The rate limit for logging requests that used a secret. It exceeds the rate at which secrets are
-/// granted, even if many requests finish at once, so only a misbehaving proxy can reach it.
+/// The rate limit for logging requests that used a secret. It is higher than the rate at which
+/// secrets are granted, so only a misbehaving proxy can reach it, even in a burst.
 const SERVED_LOG_RATE: Rate = Rate {
     cost: 5,
     burst: 20_000,

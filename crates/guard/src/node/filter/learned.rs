@@ -60,9 +60,10 @@ fn interfaces_of(segment: &str) -> [String; 2] {
     [segment.into(), segment.replace('.', "v")]
 }
 
-/// Returns the MAC address of the node's own interface, if that interface is the NIC's gateway.
+/// Returns the MAC address of the node's own interface, if that interface is the gateway of a DHCP
+/// NIC. The rules of a NIC with a static address learn it through ARP instead.
 pub fn local_gateway_mac(nic: &NicPlan) -> Result<Option<Mac>> {
-    let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else {
+    let (None, Some(gateway), Some(segment)) = (nic.address, nic.gateway, &nic.segment) else {
         return Ok(None);
     };
     let mut network = Rtnetlink::open()?;
