@@ -35,6 +35,7 @@ record_state 101 102 103
 step "The upgrade loses nothing"
 apt_get install /root/agentguard.deb
 for vmid in 101 102 103; do eventually "CT $vmid has an id" quietly id_of $vmid; done
+for vmid in 101 102; do await_confined $vmid; done
 ok agentguard status --json
 json '.containers | map(.kernel) == ["confined", "confined", "cut-off"]'
 for name in allowed by_name login; do carries $name; done

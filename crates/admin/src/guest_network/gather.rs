@@ -21,6 +21,9 @@ use super::{GuestNetwork, GuestRoute, nameservers};
 
 const MAX_FILE: u64 = 64 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long to wait for `resolv.conf` to list a resolver. dhclient writes the file after it has
+/// added the route, and truncates it in place at every renewal.
+const RESOLVER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The file that lists the upstream resolvers of systemd-resolved's stub.
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 
@@ -92,19 +95,15 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
 
     // Treat an unreadable file as listing no resolvers, as the guest's programs do.
     let listed = |path| nameservers(&read_file(init, path).unwrap_or_default());
-    network.resolvers = listed("/etc/resolv.conf");
-    if network.resolvers.is_empty() {
-        network.resolvers.push(Ipv4Addr::LOCALHOST.into());
-    }
+    let resolvers = files::poll(RESOLVER_TIMEOUT, || {
+        let resolvers = listed("/etc/resolv.conf");
+        Ok((!resolvers.is_empty()).then_some(resolvers))
+    })?;
+    network.resolvers = resolvers.unwrap_or_else(|| vec![Ipv4Addr::LOCALHOST.into()]);
     if network.resolvers.iter().any(IpAddr::is_loopback) {
         network.upstreams = listed(RESOLVED_UPSTREAMS);
     }
     Ok(network)
-}
-
-/// Returns whether the guest's `resolv.conf` lists a resolver.
-pub fn has_resolver(init: Init) -> bool {
-    !nameservers(&read_file(init, "/etc/resolv.conf").unwrap_or_default()).is_empty()
 }
 
 /// Returns the ports on which the guest listens, except those bound to loopback.

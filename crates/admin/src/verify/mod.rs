@@ -50,9 +50,6 @@ pub use targets::Targets;
 
 /// How long after its start `verify` waits for a container to get a route.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(15);
-/// How long `verify` then waits for a resolver. A DHCP client writes `resolv.conf` after it has
-/// added the route.
-const RESOLVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The result of `verify`.
 #[derive(Serialize)]
@@ -416,9 +413,6 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
         let mut inside = init.in_network_namespace(Rtnetlink::open)?;
         files::poll(ROUTE_TIMEOUT.saturating_sub(init.age()), || {
             Ok(inside.route_to(targets.ping.into()))
-        })?;
-        files::poll(RESOLVER_TIMEOUT, || {
-            Ok(guest::has_resolver(init).then_some(()))
         })?;
     }
     let run = probe(&node, &container, init, targets)?;
