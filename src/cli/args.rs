@@ -12,7 +12,7 @@ use agentguard_pve::id::Vmid;
 use super::change::ChangeMode;
 use super::clone::CloneArgs;
 use super::cp::CpArgs;
-use super::create::CreateArgs;
+use super::create::{CreateArgs, RebuildArgs};
 use super::diff::DiffArgs;
 use super::domains::DomainsArgs;
 use super::exec::ExecArgs;
@@ -49,6 +49,11 @@ pub struct Cli {
 pub enum Command {
     /// Create, start and verify a guarded container
     Create(Box<CreateArgs>),
+    /// Replace a sandbox with a new one, by repeating its `create` on a fresh template
+    ///
+    /// The new sandbox gets a new VMID, and the hostname, config and policy of the old one. The old
+    /// sandbox and its files are destroyed only after the new one has passed all checks.
+    Rebuild(Box<RebuildArgs>),
     /// Run a command in a temporary copy of a container, and report what it did
     ///
     /// Clones the container's base snapshot, starts the copy, copies the input files in, runs the

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use agentguard_admin::change::steps::{Operator, Steps};
@@ -129,8 +129,10 @@ pub fn execute<T>(
     out: OutputFormat,
     work: impl FnOnce(&mut Steps) -> Result<T>,
 ) -> Result<ChangeOutcome<T>> {
+    // `wide_msg` truncates a long message to one line.
+    let style = ProgressStyle::with_template("{spinner} {wide_msg}")?;
     let terminal = TerminalOperator {
-        spinner: ProgressBar::new_spinner(),
+        spinner: ProgressBar::new_spinner().with_style(style),
         mode,
         out,
     };

@@ -3,8 +3,8 @@
 use std::any::TypeId;
 
 use agentguard_admin::hostname;
-use agentguard_guard::gather;
 use agentguard_pve::id::Vmid;
+use agentguard_sandbox::hostname::resolve;
 
 pub const NEEDS_ROOT: &str = "this needs root, like pct; try again with sudo";
 
@@ -19,8 +19,8 @@ pub fn parse(text: &str) -> Result<Vmid, String> {
     if !agentguard_sys::process::is_root() {
         return Err(NEEDS_ROOT.into());
     }
-    let named = gather::by_hostname(text).map_err(|error| format!("{error:#}"))?;
-    hostname::choose(&named)?.ok_or(format!("no container has that hostname, and {not_a_vmid}"))
+    let vmid = resolve(text).map_err(|error| format!("{error:#}"))?;
+    vmid.ok_or(format!("no container has that hostname, and {not_a_vmid}"))
 }
 
 /// Installs [`parse`] on every argument that names an existing container, in all subcommands.

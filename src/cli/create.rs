@@ -1,18 +1,26 @@
-//! `agentguard create`
+//! `agentguard create` and `agentguard rebuild`
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::BoolishValueParser;
 use ipnetwork::Ipv4Network;
 
+use agentguard_admin::change::summary::Summary;
+use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
-use agentguard_sandbox::create::agent::Agent;
-use agentguard_sandbox::create::{CreateOptions, CreateResult, create, read_script};
+use agentguard_sandbox::agents::AgentCatalog;
+use agentguard_sandbox::create::{
+    CreateOptions, CreateResult, RequestedSettings, SettingsSource, create, public_keys,
+    read_script,
+};
+use agentguard_sandbox::rebuild::{self, RebuildOptions};
 
-use super::change::{self, ChangeMode};
+use super::args::ChangeArgs;
+use super::change::{self, ChangeMode, ChangeOutcome};
 use super::output::{OutputFormat, Passed};
 use super::verify;
 
@@ -39,9 +47,8 @@ fn template(text: &str) -> Result<String, String> {
         .ok_or("use a volume ID as listed by `pveam list local`, such as local:vztmpl/NAME".into())
 }
 
-fn agent_parser() -> impl TypedValueParser<Value = Agent> {
-    let values = Agent::ALL.map(|agent| PossibleValue::new(agent.name()).help(agent.title()));
-    PossibleValuesParser::new(values).try_map(|name| Agent::named(&name).ok_or("unknown agent"))
+fn secret_name(text: &str) -> Result<SecretName, String> {
+    text.trim().parse()
 }
 
 #[derive(Args)]
@@ -52,14 +59,18 @@ pub struct CreateArgs {
     /// The hostname of the new container [default: agent-VMID]
     #[arg(long)]
     hostname: Option<String>,
-    /// Install git and this coding agent, and create the user `agent` with sudo access
-    #[arg(long, ignore_case = true, value_parser = agent_parser())]
-    agent: Option<Agent>,
+    /// Install these coding agents (claude, codex, gemini, or one described in
+    /// /etc/agentguard/agents), and create the user `agent` with sudo access
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    agent: Vec<String>,
+    /// The secrets that the container may use; see `agentguard secret`
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = secret_name)]
+    secrets: Vec<SecretName>,
     /// A script to run as root in the container before the base snapshot is taken; the domain names
     /// that it uses are added to the allowlist
     #[arg(long, value_name = "FILE")]
     setup: Option<PathBuf>,
-    /// The policy profile to apply [default: the profile of the --agent]
+    /// The policy profile to apply [default: one that allows only what the agents need]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
     /// The container template, as STORAGE:vztmpl/NAME [default: the newest Debian template,
@@ -85,6 +96,9 @@ pub struct CreateArgs {
     /// The bridge to attach the NIC to [default: the bridge of the node's default route]
     #[arg(long)]
     bridge: Option<String>,
+    /// The VLAN tag of the NIC
+    #[arg(long, value_name = "TAG", value_parser = clap::value_parser!(u16).range(1..=4094))]
+    vlan: Option<u16>,
     /// The IPv4 address: dhcp, or a static address with its prefix length
     #[arg(long, value_name = "ADDR/PREFIX", default_value = "dhcp", value_parser = addressing)]
     ip: Addressing,
@@ -110,43 +124,89 @@ pub struct CreateArgs {
     targets: verify::TargetArgs,
 }
 
+#[derive(Args)]
+pub struct RebuildArgs {
+    #[command(flatten)]
+    change: ChangeArgs,
+    /// The container template, as STORAGE:vztmpl/NAME [default: the one that `create` was given,
+    /// or else the newest Debian template]
+    #[arg(long, value_name = "VOLUME", value_parser = template)]
+    template: Option<String>,
+    /// Stop and rename the old sandbox instead of destroying it
+    #[arg(long)]
+    keep: bool,
+    /// Do not test the firewall rules from inside the new container
+    #[arg(long)]
+    no_verify: bool,
+    #[command(flatten)]
+    targets: verify::TargetArgs,
+}
+
 pub fn run(args: CreateArgs, out: OutputFormat) -> Result<Passed> {
+    let settings = RequestedSettings {
+        cores: args.cores,
+        memory: args.memory,
+        features: args.features,
+        bridge: args.bridge,
+        vlan: args.vlan,
+        address: match args.ip {
+            Addressing::Static(address) => Some(address),
+            Addressing::Dhcp => None,
+        },
+        gateway: args.gw,
+        nameserver: args.nameserver,
+        firewall: args.firewall,
+        profile: args.profile,
+        secrets: args.secrets,
+    };
     let options = CreateOptions {
         vmid: args.vmid,
         hostname: args.hostname,
         template: args.template,
         storage: args.storage,
         disk: args.disk,
-        cores: args.cores,
-        memory: args.memory,
-        features: args.features,
-        bridge: args.bridge,
-        address: if let Addressing::Static(address) = args.ip {
-            Some(address)
-        } else {
-            None
-        },
-        gateway: args.gw,
-        nameserver: args.nameserver,
-        firewall: args.firewall,
-        ssh_keys: args.ssh_key,
-        profile: args.profile,
-        agent: args.agent,
+        ssh_keys: args.ssh_key.as_deref().map(public_keys).transpose()?,
+        agents: AgentCatalog::installed()?.select(&args.agent)?,
         setup: args.setup.as_deref().map(read_script).transpose()?,
         verify: (!args.no_verify).then(|| args.targets.into()),
+        settings: SettingsSource::Requested(settings),
     };
     let outcome = change::execute(args.mode, out, |steps| create(steps, &options))?;
-    let CreateResult {
-        vmid,
-        ssh,
-        verification,
-        ..
-    } = &outcome.result;
+    show(&outcome, &outcome.result, out)
+}
+
+pub fn rebuild(args: RebuildArgs, out: OutputFormat) -> Result<Passed> {
+    let options = RebuildOptions {
+        template: args.template,
+        keep: args.keep,
+        verify: (!args.no_verify).then(|| args.targets.into()),
+    };
+    let outcome = change::execute(args.change.mode, out, |steps| {
+        rebuild::rebuild(steps, args.change.vmid, options)
+    })?;
+    show(&outcome, &outcome.result.created, out)
+}
+
+fn show(
+    outcome: &ChangeOutcome<impl Summary>,
+    created: &CreateResult,
+    out: OutputFormat,
+) -> Result<Passed> {
+    let verification = &created.verification;
     let mut lines = outcome.lines();
     if !verification.probes.is_empty() {
-        lines.extend(verify::lines(*vmid, verification));
+        lines.extend(verify::lines(created.vmid, verification));
     }
-    lines.extend(ssh.clone());
+    lines.extend(created.ssh.clone());
+    if !created.next.is_empty() {
+        lines.push("Next:".into());
+        lines.extend(
+            created
+                .next
+                .iter()
+                .map(|step| sanitize(&format!("  {step}"))),
+        );
+    }
     let mut report = outcome.report();
     report.ok &= verification.passed();
     report.findings.extend_from_slice(&verification.findings);

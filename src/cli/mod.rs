@@ -193,6 +193,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Clone(args) => clone::run(args, out),
         Command::Destroy(args) => change_one(args, out, destroy::destroy),
         Command::Create(args) => create::run(*args, out),
+        Command::Rebuild(args) => create::rebuild(*args, out),
         Command::Enable {
             vmids,
             profile,

@@ -13,11 +13,9 @@
 authorize_admin
 dns-record api.anthropic.com 203.0.113.11
 cd /root
-mkdir tree app
+mkdir app
 echo failing >app/tests
-tar --extract --file /var/lib/vz/template/cache/debian-12-standard_12.0-1_amd64.tar.zst --directory tree
-cp -r /opt/tests/scenarios/lib/scripted-agent/. tree
-tar --create --zstd --file /var/lib/vz/template/cache/scripted.tar.zst --directory tree .
+add_scripted_template
 new=(agentguard create --disk 0 "${verify_targets[@]}" --template local:vztmpl/scripted.tar.zst --hostname claude)
 
 step "A failed setup leaves nothing behind"
@@ -43,7 +41,7 @@ says 'used these names: api.example.org, cdn.example.net, www.example.com, www.e
 same "its snapshots" "$(snapshots_of 100)" agentguard-base
 ok agentguard status claude --json
 json '.containers[0] | .profile == "claude" and .egress == "strict"'
-ok agentguard exec claude -- sh -c 'apt-get update; cat ~/.claude/CLAUDE.md ~/.claude/settings.json /etc/codex/requirements.toml'
+ok agentguard exec claude -- sh -c 'apt-get update; cat /etc/agentguard.md ~/.claude/settings.json /etc/codex/requirements.toml'
 says '"disableClaudeAiConnectors": true' '^allowed_web_search_modes = ."cached".$'
 says bypassPermissions 'hello from internet' '^- api.anthropic.com' '^- cdn.example.net' 'agentguard allow'
 ok agentguard diff claude --json

@@ -66,10 +66,17 @@ pub fn commits(tree: &Tree, repositories: Vec<String>, since: i64) -> Result<Vec
     Worker::start(tree, WorkerJob::Commits(repositories, since))?.finish()
 }
 
-/// Returns the directories in which agents keep their transcripts, each with its name below the
-/// user's home.
-pub fn transcripts(tree: &Tree, user: Option<&str>) -> Result<Vec<(String, PathBuf)>> {
-    Worker::start(tree, WorkerJob::Transcripts(user.map(String::from)))?.finish()
+/// Returns those of `directories` that exist below the user's home, each with its full path.
+pub fn transcripts(
+    tree: &Tree,
+    directories: Vec<String>,
+    user: Option<&str>,
+) -> Result<Vec<(String, PathBuf)>> {
+    let job = WorkerJob::Transcripts(directories.clone(), user.map(String::from));
+    let mut found: Vec<(String, PathBuf)> = Worker::start(tree, job)?.finish()?;
+    // The names become paths on the node, so the worker must not be able to choose them.
+    found.retain(|(name, _)| directories.contains(name));
+    Ok(found)
 }
 
 /// Writes a patch of less than `limit` bytes. If the patch is incomplete, returns the first path
@@ -130,12 +137,14 @@ pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
     keys
 }
 
-/// Gives a new copy its own machine id and SSH host keys, and removes its source's leases.
-pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<()> {
+/// Gives a new copy its own machine id and SSH host keys, and removes its source's leases and
+/// rotating logins. Returns the paths of those logins.
+pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<Vec<String>> {
     let mut worker = Worker::start(tree, WorkerJob::ResetIdentity)?;
     let sent = worker.socket.write_all(&serde_json::to_vec(identity)?);
-    worker.finish::<()>()?;
-    Ok(sent?)
+    let logins = worker.finish()?;
+    sent?;
+    Ok(logins)
 }
 
 /// Installs or removes the proxy's CA certificate and the secret placeholders in a guest.

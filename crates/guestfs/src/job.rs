@@ -45,8 +45,8 @@ pub enum WorkerJob {
     List(ListJob),
     /// Finds the commits made in these repositories since the given time.
     Commits(Vec<String>, i64),
-    /// Finds the transcript directories of the given user, or the default user.
-    Transcripts(Option<String>),
+    /// Finds which of these directories exist in the home of the given user, or the default user.
+    Transcripts(Vec<String>, Option<String>),
     /// Gives a copy a new identity, which is read from the socket as a [`NewIdentity`].
     ResetIdentity,
     /// Installs or removes the proxy's CA certificate and the secret placeholders.
@@ -60,12 +60,14 @@ pub struct WorkerRequest {
     pub job: WorkerJob,
 }
 
-/// The host keys and network interfaces of a new copy.
+/// What must differ between a new copy and its source.
 #[derive(Serialize, Deserialize)]
 pub struct NewIdentity {
     pub host_keys: HostKeys,
     /// The name and the MAC address of each NIC.
     pub interfaces: Vec<(String, Mac)>,
+    /// The files in which agents keep their logins, relative to a home directory.
+    pub logins: Vec<String>,
 }
 
 /// Files for `/etc/ssh`, by name.

@@ -37,6 +37,7 @@ pub mod job;
 pub mod limits;
 mod links;
 pub mod listing;
+mod logins;
 pub mod originals;
 pub mod pack;
 mod packages;

@@ -8,15 +8,13 @@ use agentguard_sys::dir::Dir;
 
 use crate::changes::Commit;
 
-/// Where Claude Code, Codex and Gemini CLI keep their conversations, below the home directory.
-const TRANSCRIPTS: [&str; 3] = [".claude/projects", ".codex/sessions", ".gemini/tmp"];
 const REFLOG_TAIL: u64 = 64 << 10;
 
-/// Returns the transcript directories that exist, each with its path relative to `home`.
-pub fn transcripts(home: &Path) -> Vec<(String, PathBuf)> {
-    let all = TRANSCRIPTS
+/// Returns those of `directories` that exist below `home`, each with its full path.
+pub fn transcripts(home: &Path, directories: Vec<String>) -> Vec<(String, PathBuf)> {
+    let all = directories
         .into_iter()
-        .map(|name| (name.into(), home.join(name)));
+        .map(|name| (name.clone(), home.join(name)));
     all.filter(|(_, path)| path.is_dir()).collect()
 }
 

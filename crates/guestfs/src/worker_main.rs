@@ -15,10 +15,10 @@ use agentguard_sys::dir::{Dir, read_up_to};
 use agentguard_sys::fs::Owner;
 use agentguard_sys::sandbox;
 
-use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
+use crate::job::{AGENT, NewIdentity, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
 use crate::worker_error::WorkerError;
-use crate::{compare, extract, identity, listing, pack, patch, traces, trust};
+use crate::{compare, extract, identity, listing, logins, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
 struct Account {
@@ -119,13 +119,16 @@ fn work(request: &str) -> Result<Value> {
                     .collect::<Vec<_>>()
             )
         }
-        WorkerJob::Transcripts(user) => {
-            json!(traces::transcripts(&account(&root, user.as_deref())?.home))
+        WorkerJob::Transcripts(directories, user) => {
+            let home = account(&root, user.as_deref())?.home;
+            json!(traces::transcripts(&home, directories))
         }
         WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
-        WorkerJob::ResetIdentity => json!(identity::reset_identity(&serde_json::from_reader(
-            std::io::BufReader::new(socket)
-        )?)?),
+        WorkerJob::ResetIdentity => {
+            let new: NewIdentity = serde_json::from_reader(std::io::BufReader::new(socket))?;
+            identity::reset_identity(&new)?;
+            json!(logins::remove(&root, &new.logins)?)
+        }
     })
 }
 

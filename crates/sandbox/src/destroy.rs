@@ -9,6 +9,7 @@ use agentguard_admin::change::steps::Steps;
 use agentguard_admin::change::summary::Summary;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::{Identity, SectionOwner, known_ids};
+use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::text::{count, display_path, join};
 use agentguard_pve::id::Vmid;
 
@@ -18,7 +19,7 @@ use crate::platform::SandboxPlatform;
 use crate::run::record::RunRecord;
 
 /// Returns the container, or fails if it must not be destroyed.
-fn destroyable(platform: &impl SandboxPlatform, vmid: Vmid) -> Result<Container> {
+pub(crate) fn destroyable(platform: &impl SandboxPlatform, vmid: Vmid) -> Result<Container> {
     let container = platform.container(vmid)?;
     ensure!(
         container.is_guarded(),
@@ -76,6 +77,31 @@ impl Summary for DestroyResult {
     }
 }
 
+/// Destroys the container with its rules, section and recipe, provided that it still has this id.
+/// The caller must hold its command lock.
+pub(crate) fn destroy_confirmed(
+    steps: &mut Steps<impl SandboxPlatform>,
+    vmid: Vmid,
+    id: Option<&ContainerId>,
+) -> Result<()> {
+    let platform = steps.platform;
+    // Check again, because the confirmation may have taken minutes.
+    let container = destroyable(platform, vmid)?;
+    ensure!(
+        known_ids(&container).first() == id,
+        "CT {vmid} has been replaced meanwhile; nothing was done"
+    );
+    let owner = Identity::of(&container, &platform.policy()).owner;
+    steps.run(format!("destroy CT {vmid}"), || {
+        destroy_with_rules(platform, vmid)?;
+        platform.remove_recipe(vmid)
+    })?;
+    if owner == SectionOwner::This {
+        drop_section(steps, vmid)?;
+    }
+    Ok(())
+}
+
 /// Destroys a guarded container after confirmation, and removes its rules and policy section.
 pub fn destroy<P: SandboxPlatform>(steps: &mut Steps<P>, vmid: Vmid) -> Result<DestroyResult> {
     let platform = steps.platform;
@@ -93,19 +119,7 @@ pub fn destroy<P: SandboxPlatform>(steps: &mut Steps<P>, vmid: Vmid) -> Result<D
         config.current.get("hostname").unwrap_or_default(),
         count(config.snapshots.len() as u64, "snapshot")
     ))?;
-    // Check again, because the confirmation may have taken minutes.
-    let container = destroyable(platform, vmid)?;
-    ensure!(
-        known_ids(&container).first() == ids.first(),
-        "CT {vmid} has been replaced meanwhile; nothing was done"
-    );
-    let owner = Identity::of(&container, &platform.policy()).owner;
-    steps.run(format!("destroy CT {vmid}"), || {
-        destroy_with_rules(platform, vmid)
-    })?;
-    if owner == SectionOwner::This {
-        drop_section(steps, vmid)?;
-    }
+    destroy_confirmed(steps, vmid, ids.first())?;
     drop(lock);
     if let Some(run) = run.filter(|_| !steps.dry_run) {
         P::recover_run(steps, &run)?;

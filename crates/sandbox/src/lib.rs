@@ -1,16 +1,19 @@
-//! The commands that create, copy and run sandboxes: `create`, `exec`, `cp`, `diff`, `clone`, `run`
-//! and `destroy`.
+//! The commands that create, copy and run sandboxes: `create`, `rebuild`, `exec`, `cp`, `diff`,
+//! `clone`, `run` and `destroy`.
 
+pub mod agents;
 pub mod copies;
 pub mod cp;
 pub mod create;
 pub mod destroy;
 pub mod diff;
 pub mod exec;
+pub mod hostname;
 mod new_vmid;
 mod platform;
 pub mod policy;
 pub mod reap;
+pub mod rebuild;
 pub mod run;
 #[cfg(test)]
 mod tests;

@@ -18,6 +18,7 @@ use agentguard_pve::id::Vmid;
 
 use crate::copies::record::CopyRecord;
 use crate::copies::store::{self, CopyClaim, CopyLock};
+use crate::create::recipe::Recipe;
 use crate::run::{self, record::RunRecord};
 
 /// A platform that also keeps the records of copies and runs.
@@ -30,6 +31,7 @@ pub trait SandboxPlatform: Platform + Sized {
     fn copy_records(&self) -> Vec<CopyRecord>;
     fn open_runs(&self) -> Vec<RunRecord>;
     fn remove_host_keys(&self, vmid: Vmid);
+    fn remove_recipe(&self, vmid: Vmid) -> Result<()>;
     /// Stops the container immediately, without `pct`.
     fn kill(&self, vmid: Vmid) -> Result<()>;
     /// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config
@@ -37,7 +39,8 @@ pub trait SandboxPlatform: Platform + Sized {
     fn remove_orphaned_rules(&self, vmid: Vmid) -> Result<()>;
     /// Continues a run from its stored phase.
     fn recover_run(steps: &mut Steps<Self>, run: &RunRecord) -> Result<()>;
-    /// Removes the policy keys that `create` relaxed for an installation.
+    /// Closes the network of a container whose installation did not finish. Its intended policy is
+    /// no longer known.
     fn end_installation(steps: &mut Steps<Self>, vmid: Vmid) -> Result<()>;
 }
 
@@ -64,6 +67,10 @@ impl SandboxPlatform for LocalNode {
         client::remove_host_keys(vmid);
     }
 
+    fn remove_recipe(&self, vmid: Vmid) -> Result<()> {
+        Recipe::remove(vmid)
+    }
+
     fn kill(&self, vmid: Vmid) -> Result<()> {
         lxc::kill(vmid)
     }
@@ -83,7 +90,10 @@ impl SandboxPlatform for LocalNode {
     }
 
     fn end_installation(steps: &mut Steps, vmid: Vmid) -> Result<()> {
-        let keys = ["egress", "snapshots"].map(|key| KeyChange::Delete(key.into()));
+        let keys = [
+            KeyChange::Value("egress", "none".into()),
+            KeyChange::Delete("snapshots".into()),
+        ];
         set(steps, vmid, &SectionChange::Keys(keys.into())).map(drop)
     }
 }

@@ -64,3 +64,13 @@ destroy() {
     stop "$1"
     ok pct destroy "$1"
 }
+
+# Adds the template local:vztmpl/scripted.tar.zst, whose apt-get, npm and agents are scripts.
+add_scripted_template() {
+    local tree cache=/var/lib/vz/template/cache
+    tree=$(mktemp -d)
+    tar --extract --file $cache/debian-12-standard_12.0-1_amd64.tar.zst --directory "$tree"
+    cp -r /opt/tests/scenarios/lib/scripted-agent/. "$tree"
+    tar --create --zstd --file $cache/scripted.tar.zst --directory "$tree" .
+    rm -r "$tree"
+}

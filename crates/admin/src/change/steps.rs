@@ -61,6 +61,11 @@ impl<'a, P> Steps<'a, P> {
         }
     }
 
+    /// Returns the operator, for a step that reports its own progress.
+    pub fn operator(&self) -> &'a dyn Operator {
+        self.operator
+    }
+
     fn finish(&mut self, what: String) {
         self.operator.show_done(&what);
         self.done.push(what);

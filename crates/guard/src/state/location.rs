@@ -19,6 +19,11 @@ pub const POLICY_HISTORY_FILE: &str = "/etc/pve/priv/agentguard-policy-history.j
 /// The secrets, including their values.
 pub const SECRETS_FILE: &str = "/etc/pve/priv/agentguard-secrets.json";
 
+/// Returns the paths of a sandbox's recipe and of its setup script, which may contain credentials.
+pub fn recipe_files(vmid: Vmid) -> [String; 2] {
+    ["json", "setup"].map(|extension| format!("/etc/pve/priv/agentguard-recipe-{vmid}.{extension}"))
+}
+
 const RUN: &str = "/run/agentguard";
 const LIB: &str = "/var/lib/agentguard";
 const LOG: &str = "/var/log/agentguard";

@@ -16,6 +16,7 @@ pub enum Id {
     Clone,
     ClusterFile,
     CopyAddress,
+    CopyLogin,
     DatacenterOff,
     Device,
     DhcpOnStatic,

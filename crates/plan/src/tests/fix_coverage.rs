@@ -46,6 +46,7 @@ fn coverage(id: Id) -> Coverage {
         // The finding is informational.
         Id::Blocked
         | Id::CopyAddress
+        | Id::CopyLogin
         | Id::FullCopy
         | Id::SetupNames
         | Id::ProxmoxLayerOff

@@ -21,6 +21,7 @@ use super::method::{CloneMethod, changed_since, method, settings, static_address
 use super::platform::CopyPlatform;
 use super::remove::{base_of, remove_old_templates};
 use super::store::CopyClaim;
+use crate::hostname;
 
 /// Returns the state to copy: the template itself, or else the container's base snapshot.
 fn origin_of(source: &Container) -> Result<CopyOrigin> {
@@ -59,6 +60,9 @@ fn require_copyable(
 ) -> Result<()> {
     let vmid = source.vmid;
     require_changeable(platform, source)?;
+    if let Some(name) = &options.hostname {
+        hostname::require_unused(platform, name)?;
+    }
     ensure!(
         !source.is_quarantined,
         "CT {vmid} is quarantined; first run: agentguard release {vmid}"

@@ -14,6 +14,8 @@ use agentguard_guard::permit::Facts;
 use agentguard_guestfs::view::NewCopy;
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::join;
 use agentguard_plan::policy::KeyChange;
 use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
@@ -64,6 +66,8 @@ pub struct ContainerCopy<P: CopyPlatform = LocalNode> {
     pub claim: P::Claim,
     pub record: CopyRecord,
     pub origin: CopyOrigin,
+    /// The paths of the source's logins, which the copy does not have.
+    pub removed_logins: Vec<String>,
     identity: CopyIdentity,
 }
 
@@ -148,7 +152,7 @@ impl<P: CopyPlatform> ContainerCopy<P> {
     }
 
     fn clone_volumes(
-        &self,
+        &mut self,
         platform: &P,
         source: &Container,
         is_full: bool,
@@ -212,7 +216,7 @@ impl<P: CopyPlatform> ContainerCopy<P> {
             macs: &macs,
             options: &arguments,
         };
-        platform.clone_container(&self.claim, &new, state, interfaces)?;
+        self.removed_logins = platform.clone_container(&self.claim, &new, state, interfaces)?;
         // Use the source's current firewall file, because a template's file dates from when it was
         // created.
         platform.replace_firewall_file(vmid, source.firewall.as_deref())?;
@@ -307,6 +311,7 @@ fn make_once<P: CopyPlatform>(
         claim,
         record,
         origin: origin.clone(),
+        removed_logins: Vec::new(),
         identity,
     };
     let build = || {
@@ -314,6 +319,17 @@ fn make_once<P: CopyPlatform>(
             copy.clone_volumes(platform, source, is_full, options)?;
             copy.change_settings(platform, &node, options.addresses)
         })?;
+        if !copy.removed_logins.is_empty() {
+            let message = format!(
+                "the copy is not signed in, because sharing a login would sign CT {} out: {}",
+                source.vmid,
+                join(&copy.removed_logins)
+            );
+            let fix = "sign in again in the copy, or give it an API key or a long-lived token";
+            steps
+                .findings
+                .push(Finding::warn(Id::CopyLogin, message).fix(fix));
+        }
         copy.write_policy(steps, source.vmid, options.purpose)
     };
     match build() {

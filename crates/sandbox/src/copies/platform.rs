@@ -19,6 +19,7 @@ use agentguard_sys::{files, run};
 
 use super::free_space::{require_free_space_for_full, require_free_space_for_linked};
 use super::store::{self, CopyLock};
+use crate::agents;
 use crate::platform::SandboxPlatform;
 
 /// Finds and reserves free VMIDs.
@@ -49,14 +50,14 @@ pub trait CopyPlatform: SandboxPlatform + VmidPool {
     fn require_space_for_full(&self, node: &Node, config: &ConfigSection) -> Result<()>;
     fn require_space_for_linked(&self, node: &Node, config: &ConfigSection) -> Result<()>;
     /// Runs `pct clone`, and resets the identity in the copy's files. `interfaces` yields the name
-    /// and the new MAC address of each NIC.
+    /// and the new MAC address of each NIC. Returns the paths of the logins that were removed.
     fn clone_container(
         &self,
         claim: &Self::Claim,
         copy: &NewCopy,
         state: &ConfigSection,
         interfaces: impl Iterator<Item = (String, Mac)>,
-    ) -> Result<()>;
+    ) -> Result<Vec<String>>;
     fn replace_firewall_file(&self, vmid: Vmid, content: Option<&[u8]>) -> Result<()>;
 }
 
@@ -115,18 +116,20 @@ impl CopyPlatform for LocalNode {
         copy: &NewCopy,
         state: &ConfigSection,
         interfaces: impl Iterator<Item = (String, Mac)>,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         let vmid = copy.vmid;
+        let logins = agents::paths_of_all(|agent| agent.logins)?;
         let host_keys = run::background(move || client::new_host_keys(vmid))?;
         let view = View::of_new_copy(copy, state, claim.transcript()?)?;
-        client::reset_identity(
+        let removed = client::reset_identity(
             &view.tree,
             &NewIdentity {
                 host_keys: host_keys.recv()??,
                 interfaces: interfaces.collect(),
+                logins,
             },
         )?;
-        view.close()
+        view.close().map(|()| removed)
     }
 
     fn replace_firewall_file(&self, vmid: Vmid, content: Option<&[u8]>) -> Result<()> {

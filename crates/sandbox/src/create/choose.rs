@@ -1,5 +1,6 @@
 //! Chooses defaults for the `create` options that the administrator did not specify.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
@@ -8,6 +9,7 @@ use ipnetwork::Ipv4Network;
 
 use agentguard_admin::change::settings::breaks_nat;
 use agentguard_admin::change::steps::Steps;
+use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::host::packages;
 use agentguard_guard::node::netlink::route::Rtnetlink;
@@ -16,19 +18,79 @@ use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::snapshots::add_storage;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::policy::SnapshotMode;
 use agentguard_pve::container::Config;
 use agentguard_pve::property::Nic;
 use agentguard_pve::template::newest_debian;
 use agentguard_sys::files;
 
-use super::options::CreateOptions;
+use super::container::ContainerSpec;
+use super::options::{CreateOptions, RequestedSettings, SettingsSource};
 
 /// The SSH keys that may log in to the node.
 const NODE_KEYS: &str = "/root/.ssh/authorized_keys";
 
+/// Completes the options with a choice for each one that is missing.
+pub fn container_spec(
+    steps: &mut Steps,
+    node: &Node,
+    options: &CreateOptions,
+    snapshots: SnapshotMode,
+) -> Result<ContainerSpec> {
+    let storages = pct::storages(&node.name)?;
+    let needs_snapshots = snapshots == SnapshotMode::Required;
+    let storage = pick_storage(node, needs_snapshots, &storages, options.storage.as_deref())?;
+    if needs_snapshots {
+        require_free_space(
+            &node.storages,
+            &storage,
+            u64::from(options.disk) << 30,
+            "the container's snapshots",
+            "choose a smaller --disk, or another --storage",
+        )?;
+    }
+    let config = match &options.settings {
+        SettingsSource::Requested(requested) => config(steps, node, requested)?,
+        SettingsSource::Inherited(predecessor) => predecessor.config.clone(),
+    };
+    let keys = match &options.ssh_keys {
+        Some(keys) => keys.clone(),
+        None => public_keys(NODE_KEYS.as_ref())?,
+    };
+    let template = match &options.template {
+        Some(template) => template.clone(),
+        None => pick_template(steps, &storages)?,
+    };
+    Ok(ContainerSpec {
+        storage,
+        config,
+        keys,
+        template,
+    })
+}
+
+/// Translates the requested settings into options of `pct create`.
+fn config(
+    steps: &mut Steps,
+    node: &Node,
+    requested: &RequestedSettings,
+) -> Result<BTreeMap<String, String>> {
+    let nameserver = requested.nameserver.map(|server| server.to_string());
+    let options = [
+        ("cores", requested.cores.to_string()),
+        ("features", requested.features.clone()),
+        ("memory", requested.memory.to_string()),
+        ("nameserver", nameserver.unwrap_or_default()),
+        ("net0", nic(steps, node, requested)?),
+        ("tags", "agentguard".into()),
+    ];
+    let given = options.into_iter().filter(|(_, value)| !value.is_empty());
+    Ok(given.map(|(key, value)| (key.into(), value)).collect())
+}
+
 /// Validates the requested storage, or else picks one, preferring snapshot support and then free
 /// space.
-pub fn pick_storage(
+fn pick_storage(
     node: &Node,
     needs_snapshots: bool,
     storages: &[StorageStatus],
@@ -93,7 +155,7 @@ fn pick_bridge(node: &Node, requested: Option<&str>) -> Result<String> {
 }
 
 /// Returns the volume id of the newest suitable Debian template, downloading it if necessary.
-pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String> {
+fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String> {
     let architecture = if cfg!(target_arch = "aarch64") {
         "arm64"
     } else {
@@ -153,8 +215,7 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
 
 /// Reads the public SSH keys for the container. Skips comment lines, which `pct` rejects, and keys
 /// with options, which were meant for the node.
-pub fn public_keys(requested: Option<&Path>) -> Result<String> {
-    let path = requested.unwrap_or(Path::new(NODE_KEYS));
+pub fn public_keys(path: &Path) -> Result<String> {
     let text = files::read_text(path)?;
     let keys = text.lines().map(str::trim).filter(|line| {
         ["ssh-", "ecdsa-", "sk-"]
@@ -210,17 +271,20 @@ fn lint_address(
 }
 
 /// Builds the value of the new container's `net0` setting.
-pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
+fn nic(steps: &mut Steps, node: &Node, options: &RequestedSettings) -> Result<String> {
     let bridge = pick_bridge(node, options.bridge.as_deref())?;
-    // Default to the node's gateway on that bridge, or else to the node itself.
+    // Default to the node's gateway on that bridge or VLAN, or else to the node itself.
+    let interface = options
+        .vlan
+        .map_or(bridge.clone(), |tag| format!("{bridge}.{tag}"));
     let node_addresses = node
         .environment
         .addresses
         .iter()
-        .filter(|address| address.interface == bridge);
+        .filter(|address| address.interface == interface);
     let mut candidates = node
         .environment
-        .gateway_on(&bridge)
+        .gateway_on(&interface)
         .into_iter()
         .chain(node_addresses.filter_map(|address| ipv4(address.network.ip())));
     let gateway = options.gateway.or(options
@@ -242,8 +306,12 @@ pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<St
     let gw = gateway
         .map(|gateway| format!(",gw={gateway}"))
         .unwrap_or_default();
+    let tag = options
+        .vlan
+        .map(|tag| format!(",tag={tag}"))
+        .unwrap_or_default();
     Ok(format!(
-        "name=eth0,bridge={bridge},firewall={},ip={ip}{gw}",
+        "name=eth0,bridge={bridge},firewall={},ip={ip}{gw}{tag}",
         u8::from(firewall)
     ))
 }

@@ -11,7 +11,7 @@ use agentguard_guard::gather;
 use agentguard_guard::node::filter::denial_log;
 use agentguard_guard::node::proxy;
 use agentguard_guard::state::Lock;
-use agentguard_guestfs::changes::ContainerChanges;
+use agentguard_guestfs::changes::{ChangeKind, ContainerChanges};
 use agentguard_guestfs::client;
 use agentguard_guestfs::compare::Compare;
 use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, fetch_recent, transfer};
@@ -28,9 +28,11 @@ use super::prepare::require_unused;
 use super::report::Copied;
 use super::session::RunSession;
 use super::store::{self, TRANSCRIPT};
+use crate::agents;
 use crate::diff::states::{self, FileState};
 
 const OUTPUT_LOCK_TIMEOUT: Duration = Duration::from_secs(1800);
+const BASE_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// The maximum size of each agent's transcript, in bytes.
 const MAX_TRANSCRIPT: u64 = 32 << 20;
 const MAX_REPOSITORIES: usize = 20;
@@ -110,7 +112,9 @@ impl RunSession<'_> {
 
     fn fetch_transcripts(&self, job: &mut RunJob, view: &View) -> Result<()> {
         let directory = store::path(job.record.number, TRANSCRIPT);
-        for (name, path) in client::transcripts(&view.tree, self.options.command.user.as_deref())? {
+        let known = agents::paths_of_all(|agent| agent.transcripts)?;
+        let user = self.options.command.user.as_deref();
+        for (name, path) in client::transcripts(&view.tree, known, user)? {
             if fetch_recent(
                 &view.tree,
                 &path,
@@ -148,6 +152,9 @@ impl RunSession<'_> {
             bytes.sent = bytes.sent.saturating_add(totals.sent);
             bytes.received = bytes.received.saturating_add(totals.received);
         }
+        if let Some(warning) = self.await_base_check(job, BASE_CHECK_TIMEOUT) {
+            job.report.notes.push(warning.message);
+        }
         let changes = self.changes_on_volumes(job, copy);
         let view = states::files(copy, &FileState::Now, Path::new("/"))?;
         if let Err(error) = self.fetch_transcripts(job, &view) {
@@ -156,6 +163,9 @@ impl RunSession<'_> {
             )));
         }
         let mut changes = changes?;
+        changes.files.retain(|change| {
+            change.change != ChangeKind::Removed || !self.removed_logins.contains(&change.path)
+        });
         for (path, before) in &self.unsnapshotted {
             let after = client::listing(&view.tree, path, None)?;
             changes::replace_tree(&mut changes, &display_path(path), before, &after);

@@ -5,6 +5,7 @@
 //! process drives the run while it is alive. If it dies, the service or another command finishes
 //! the run.
 
+mod base_check;
 pub mod changes;
 mod collect;
 pub mod detach;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -29,6 +30,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 use agentguard_sys::{clock, process};
 
+use super::base_check::BaseCheck;
 use super::changes::is_volatile;
 use super::job::RunJob;
 use super::lifecycle::{MAX_KEPT, kept_at_limit};
@@ -197,6 +199,8 @@ pub fn register(options: &RunOptions) -> Result<(RunJob, RunSession<'_>)> {
     let session = RunSession {
         options,
         origin: None,
+        removed_logins: Vec::new(),
+        base_check: None,
         signals: None,
         originals,
         in_base: Vec::new(),
@@ -359,6 +363,8 @@ impl RunSession<'_> {
         }
         let vmid = copy.claim.vmid;
         self.origin = Some(copy.origin);
+        self.removed_logins = copy.removed_logins;
+        self.base_check = Some(BaseCheck::start(options.source)?);
         let signals = self.signals.insert(Signals::catch()?);
         // From now on, commands on the source also apply to the copy. Catch up with any that ran
         // earlier.
@@ -391,6 +397,9 @@ impl RunSession<'_> {
         steps.run_bare("save the state before the command", || {
             self.save_state_before(job, &view)
         })?;
+        steps
+            .findings
+            .extend(self.await_base_check(job, Duration::from_millis(200)));
         self.require_not_interrupted()?;
 
         let now = clock::now();

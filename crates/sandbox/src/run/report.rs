@@ -104,6 +104,9 @@ pub struct RunReport {
     /// For each path that a stop would have lost, the path on the kept copy's disk that holds its
     /// files.
     pub salvaged: BTreeMap<String, String>,
+    /// Whether the source had changes that its base, and therefore the copy, lacks.
+    #[serde(default)]
+    pub source_differs: Option<bool>,
     pub notes: Vec<String>,
     /// The failures of `run` itself.
     pub errors: Vec<String>,
@@ -141,6 +144,7 @@ impl RunReport {
             transcript: None,
             kept: None,
             salvaged: BTreeMap::new(),
+            source_differs: None,
             notes: Vec::new(),
             errors: Vec::new(),
         }

@@ -7,6 +7,7 @@ use agentguard_guestfs::listing::InodeListing;
 use agentguard_guestfs::originals::Originals;
 use agentguard_sys::signals::Signals;
 
+use super::base_check::BaseCheck;
 use super::options::RunOptions;
 use crate::copies::make::CopyOrigin;
 use crate::exec::attach::{PendingOutput, SharedRecorder};
@@ -15,6 +16,10 @@ pub struct RunSession<'a> {
     pub options: &'a RunOptions,
     /// What the copy was made from.
     pub origin: Option<CopyOrigin>,
+    /// The paths of the source's logins, which were removed before the command ran.
+    pub removed_logins: Vec<String>,
+    /// The comparison of the source with its base, until its result has been reported.
+    pub base_check: Option<BaseCheck>,
     /// Signals are caught from the moment that the copy exists.
     pub signals: Option<Signals>,
     pub originals: Originals,

@@ -66,7 +66,7 @@ impl CopyPlatform for FakeNode {
         copy: &NewCopy,
         state: &ConfigSection,
         _: impl Iterator<Item = (String, Mac)>,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         let NewCopy { source, vmid, .. } = *copy;
         let mut call = format!("pct clone {source} {vmid}");
         call.extend(copy.snapshot.map(|name| format!(" --snapname={name}")));
@@ -96,7 +96,7 @@ impl CopyPlatform for FakeNode {
             );
             node.configs.insert(vmid, config);
         }
-        self.call("reset identity")
+        self.call("reset identity").map(|()| Vec::new())
     }
 
     fn replace_firewall_file(&self, vmid: Vmid, content: Option<&[u8]>) -> Result<()> {

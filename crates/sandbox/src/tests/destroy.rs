@@ -5,7 +5,7 @@ use agentguard_admin::testing::{FakeNode, OWN_SECTION, error, json, vmid};
 use agentguard_pve::ha::HaResource;
 
 use super::platform::claim;
-use crate::create::undo;
+use crate::create::container::undo;
 use crate::destroy::destroy;
 
 const DESTROY: &str = "pct destroy 101 --force=1";

@@ -78,6 +78,10 @@ impl SandboxPlatform for FakeNode {
 
     fn remove_host_keys(&self, _: Vmid) {}
 
+    fn remove_recipe(&self, _: Vmid) -> Result<()> {
+        Ok(())
+    }
+
     fn kill(&self, _: Vmid) -> Result<()> {
         self.call("kill")
     }

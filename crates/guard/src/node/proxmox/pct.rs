@@ -44,6 +44,44 @@ pub fn pct_into(
     })
 }
 
+/// Starts a container, and on failure finds the cause.
+///
+/// When one of Proxmox's LXC hooks fails, for example because it does not support the guest's
+/// distribution, `pct` reports only the exit status. The hook's message is in the debug log, so the
+/// start is repeated with that log enabled.
+pub fn start_with_diagnosis(vmid: Vmid) -> Result<()> {
+    let error = match pct("start", vmid, &[]) {
+        Err(error) if !error.is::<StartRefused>() => error,
+        other => return other.map(drop),
+    };
+    let mut again = run::system("pct");
+    again.args(["start", &vmid.to_string(), "--debug=1"]);
+    let output = run::capture(&mut again, "", LONG_TIMEOUT)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    match hook_messages(&(output.stdout + &output.stderr)) {
+        Some(cause) => bail!("{cause} ({error})"),
+        None => Err(error),
+    }
+}
+
+/// Returns the last lines that LXC's hooks printed, according to a debug log.
+fn hook_messages(log: &str) -> Option<String> {
+    let messages: Vec<_> = log
+        .lines()
+        .filter_map(|line| Some(line.split_once(" produced output: ")?.1.trim()))
+        .filter(|message| !message.is_empty())
+        .collect();
+    let last = &messages[messages.len().saturating_sub(4)..];
+    (!last.is_empty()).then(|| last.join("; "))
+}
+
+/// The error for a start that the hookscript refused.
+#[derive(Debug, thiserror::Error)]
+#[error("agentguard refused the start: {0}")]
+struct StartRefused(String);
+
 /// Runs a `pct` command through `execute`. If the hook refuses a start, the error has its reasons.
 fn stdout_of(
     command: &str,
@@ -58,7 +96,7 @@ fn stdout_of(
     if matches!(command, "start" | "reboot")
         && let Some(reasons) = refusal::take_since(vmid, start)
     {
-        bail!("agentguard refused the start: {reasons}");
+        bail!(StartRefused(reasons));
     }
     bail!("pct failed: {}", output.error_summary())
 }
