@@ -41,8 +41,8 @@ says 'used these names: api.example.org, cdn.example.net, www.example.com, www.e
 same "its snapshots" "$(snapshots_of 100)" agentguard-base
 ok agentguard status claude --json
 json '.containers[0] | .profile == "claude" and .egress == "strict"'
-ok agentguard exec claude -- sh -c 'apt-get update; cat /etc/agentguard.md ~/.claude/settings.json /etc/codex/requirements.toml'
-says '"disableClaudeAiConnectors": true' '^allowed_web_search_modes = ."cached".$'
+ok agentguard exec claude -- sh -c 'apt-get update; cat /etc/agentguard.md ~/.claude/settings.json'
+says '"disableClaudeAiConnectors": true'
 says bypassPermissions 'hello from internet' '^- api.anthropic.com' '^- cdn.example.net' 'agentguard allow'
 ok agentguard diff claude --json
 json 'all(.files[]; .path | test("claude|setup|agentguard") | not)'

@@ -6,12 +6,14 @@
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
 . "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/api.sh
+. "$(dirname "$0")/lib/api.sh"
 # shellcheck source=lib/copies.sh
 . "$(dirname "$0")/lib/copies.sh"
 
 authorize_admin
 add_scripted_template
-for name in api.anthropic.com api.openai.com; do dns-record $name 203.0.113.11; done
+serve_apis
 cd /root
 mkdir -p /etc/pve/firewall /etc/agentguard/agents
 new=(agentguard create --disk 0 "${verify_targets[@]}" --template local:vztmpl/scripted.tar.zst --hostname box)
@@ -32,7 +34,7 @@ one_line 'cannot start Codex.*destroyed again' "${new[@]}" --agent mine
 nothing_is_left
 
 step "Two agents share a sandbox, and the setup script's instructions survive"
-ok sh -c 'echo sk-ant-api03-made-up | agentguard secret set anthropic'
+set_secret anthropic sk-ant-api03-made-up
 cat >setup <<'SETUP'
 echo "Always use tabs." >/home/agent/.claude/CLAUDE.md
 curl -sS --max-time 5 http://www.example.com/ >/root/from-setup
@@ -41,6 +43,7 @@ ok "${new[@]}" --agent claude,codex --secrets anthropic --setup setup --ip 192.1
 says '^Next:' 'agentguard run box .* -- claude -p' 'agentguard secret set openai && agentguard set box --secrets anthropic,openai'
 ok agentguard exec box -- sh -c 'cat ~/.claude/CLAUDE.md ~/.codex/AGENTS.md /etc/gitconfig; echo "$ANTHROPIC_API_KEY"'
 says 'Always use tabs' '@/etc/agentguard.md' 'read /etc/agentguard.md' 'email = agent@box.invalid' agentguard-placeholder
+ok agentguard exec box -- grep -x 'allowed_web_search_modes = ."cached".' /etc/codex/requirements.toml
 ok agentguard explain box api.openai.com
 changes_nothing one_line 'CT 100 already has the hostname' "${new[@]}"
 changes_nothing one_line 'CT 100 already has the hostname' agentguard clone box --hostname BOX
