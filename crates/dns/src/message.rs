@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::name::DnsName;
 
+use crate::search;
+
 /// The maximum size of a UDP reply, in bytes. No normal query is longer.
 pub const MAX_DATAGRAM: usize = 1232;
 /// The maximum TTL in seconds, which makes a guest repeat its lookups at least this often.
@@ -50,6 +52,14 @@ impl DnsQuestion {
             Rtype::from_int(0),
         ];
         !withheld.contains(&Rtype::from_int(self.kind)) && !META_TYPES.contains(&self.kind)
+    }
+
+    /// Returns the mirror's name, if this is the SRV query that apt sends before it connects.
+    pub fn apt_mirror(&self) -> Option<DnsName> {
+        if Rtype::from_int(self.kind) != Rtype::SRV {
+            return None;
+        }
+        search::host_of_srv_query(self.name.as_ref()?)
     }
 }
 
@@ -456,6 +466,22 @@ mod tests {
             assert!(found.addresses().is_empty());
             assert_eq!(found.into_answer(), answer);
         }
+    }
+
+    #[test]
+    fn only_an_srv_query_for_http_or_https_names_a_mirror() {
+        let mirror = |name: &str, kind: Rtype| {
+            let question = DnsQuestion {
+                name: name.parse().ok(),
+                kind: kind.to_int(),
+            };
+            question.apt_mirror()
+        };
+        for name in ["_http._tcp.deb.example", "_HTTPS._tcp.deb.example"] {
+            assert_eq!(mirror(name, Rtype::SRV).unwrap().as_str(), "deb.example");
+            assert_eq!(mirror(name, Rtype::TXT), None);
+        }
+        assert_eq!(mirror("_ldap._tcp.deb.example", Rtype::SRV), None);
     }
 
     const CHAIN: &[(&str, u32, &str)] = &[

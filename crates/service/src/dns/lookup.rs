@@ -365,6 +365,27 @@ impl Lookups {
         }
     }
 
+    /// Returns whether to hide a mirror's SRV record, so that apt uses the mirror's own address.
+    ///
+    /// apt would connect to the record's target, which the policy may not allow, and send the
+    /// mirror's name as `Host`, which `learn` would never have recorded. A mirror without an
+    /// address keeps its record, because apt has no other way to reach it.
+    fn withholds_srv(
+        &self,
+        plan: &NetworkPlan,
+        question: &DnsQuestion,
+    ) -> Result<bool, LookupError> {
+        let Some(mirror) = question.apt_mirror().filter(|name| plan.allows_name(name)) else {
+            return Ok(false);
+        };
+        let address_query = DnsQuestion {
+            name: Some(mirror),
+            kind: TYPE_A,
+        };
+        let answer = self.answer(plan.vmid, &address_query)?;
+        Ok(matches!(answer, DnsAnswer::Records { data, .. } if !data.is_empty()))
+    }
+
     /// Answers a query. Any addresses returned are already admitted in the kernel.
     pub fn answer(&self, vmid: Vmid, question: &DnsQuestion) -> Result<DnsAnswer, LookupError> {
         let plan = self.plans.current(vmid).ok_or(LookupError::Denied)?;
@@ -378,7 +399,7 @@ impl Lookups {
         if !plan.has_uplink(&veths::connected(&plan).map_err(LookupError::Failed)?) {
             return Err(LookupError::Disconnected);
         }
-        if !question.is_forwarded() {
+        if !question.is_forwarded() || self.withholds_srv(&plan, question)? {
             return Ok(DnsAnswer::EMPTY);
         }
         let stored = plan
