@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use agentguard_admin::secret;
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::exec::attach::GuestCommand;
 use agentguard_sandbox::exec::exec;
@@ -87,5 +88,10 @@ impl LoginArgs {
 }
 
 pub fn run(args: &ExecArgs) -> Result<u8> {
-    exec(args.vmid, &args.login.command(&args.command)?)
+    let command = args.login.command(&args.command)?;
+    secret::refuse_subscription(
+        args.vmid,
+        command.environment.iter().map(|(_, value)| value),
+    )?;
+    exec(args.vmid, &command)
 }

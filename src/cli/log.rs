@@ -58,21 +58,27 @@ fn format_request(request: &LoggedRequest) -> String {
         sent,
         received,
         refused,
+        anonymous,
         ..
     } = request;
-    let outcome =
-        refused
-            .as_ref()
-            .map_or(format!("sent {sent} B, received {received} B"), |reason| {
-                format!(
-                    "{}: {reason}",
-                    if request.is_denied() {
-                        "refused"
-                    } else {
-                        "failed"
-                    }
-                )
-            });
+    let note = if *anonymous {
+        ", without credentials"
+    } else {
+        ""
+    };
+    let outcome = refused.as_ref().map_or(
+        format!("sent {sent} B, received {received} B{note}"),
+        |reason| {
+            format!(
+                "{}: {reason}",
+                if request.is_denied() {
+                    "refused"
+                } else {
+                    "failed"
+                }
+            )
+        },
+    );
     format!("{method} {host}{path}  {status}  {outcome}")
 }
 

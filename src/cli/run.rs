@@ -114,6 +114,10 @@ fn options(args: &RunArgs, out: OutputFormat) -> Result<RunOptions> {
         outputs.push(mapping(node, guest)?);
     }
     let mut command = args.login.command(&args.command)?;
+    agentguard_admin::secret::refuse_subscription(
+        args.vmid,
+        command.environment.iter().map(|(_, value)| value),
+    )?;
     let first_directory = inputs.iter().find(|input| input.node.is_dir());
     command.directory = command
         .directory

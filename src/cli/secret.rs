@@ -1,13 +1,14 @@
 //! `agentguard secret`
 
 use std::io::{IsTerminal, Read};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 
 use agentguard_admin::secret;
-use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::model::secret::{Secret, SecretName};
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::secrets::{self, SecretOptions};
 use agentguard_sys::run;
@@ -51,6 +52,10 @@ pub struct SetSecretArgs {
     /// to]
     #[arg(long, value_name = "ADDR")]
     address: Option<String>,
+    /// A PEM file with the server's private CA or self-signed certificate; given alone, it keeps the
+    /// secret's other options [default: the CAs that the node trusts]
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
     /// The HTTP header that carries the secret, such as 'Authorization: Bearer {}'
     #[arg(long, value_name = "NAME: TEXT")]
     header: Option<String>,
@@ -83,7 +88,7 @@ fn name(text: &str) -> Result<SecretName> {
     text.parse().map_err(|problem: String| anyhow!(problem))
 }
 
-fn read_value(name: &SecretName) -> Result<String> {
+fn read_value(name: &SecretName, secret: &Secret) -> Result<String> {
     let text = if std::io::stdin().is_terminal() {
         rpassword::prompt_password(format!("Value of {name} (not shown): "))?
     } else {
@@ -95,7 +100,7 @@ fn read_value(name: &SecretName) -> Result<String> {
         text.len() as u64 <= MAX_VALUE,
         "the value is longer than {MAX_VALUE} bytes; give only the key"
     );
-    Ok(secrets::value(&text)
+    Ok(secrets::value(secret, &text)
         .map_err(|problem| anyhow!("{problem}; nothing was stored"))?
         .into())
 }
@@ -121,11 +126,11 @@ fn set(args: SetSecretArgs, out: OutputFormat) -> Result<Passed> {
         repositories: args.repo,
         branches: args.branches,
     };
-    let described = secret::describe(&name, &description)?;
+    let described = secret::describe(&name, &description, args.ca.as_deref())?;
     let value = if args.mode.dry_run {
         String::new()
     } else {
-        read_value(&name)?
+        read_value(&name, &described)?
     };
     change::run(args.mode, out, |steps| {
         secret::set(steps, &name, &described, &value)

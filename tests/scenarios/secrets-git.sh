@@ -36,6 +36,15 @@ server_saw "authorization: Basic $(printf x-access-token:made-up-token | base64)
 git_in clone https://github.com/me/other.git
 says 'remote: agentguard: the secret github applies only to these repositories: me/app'
 
+step "Where the policy allows the host, a public repository is cloned without the token"
+ok agentguard allow 101 github.com
+: >"$api_log"
+git_in clone https://github.com/me/other.git public
+same "git's status" $status 0
+server_missed authorization
+git_in -C public push origin HEAD:agent/work
+says 'remote: agentguard: the secret github applies only to these repositories: me/app'
+
 step "The container can push only to the listed branches"
 head -c "${PUSH_SIZE:-5M}" /dev/urandom >app/large
 git -C app add large

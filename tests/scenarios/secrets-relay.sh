@@ -36,8 +36,8 @@ done
 for request in 'DELETE api.anthropic.com/v1/files/file_1' 'GET api.anthropic.com/v1/files' \
     'GET api.github.com/repos/team/app/hooks' 'GET api.github.com/repos/me/app/secret-scanning/alerts'; do
     asks 101 --request "${request% *}" "https://${request#* }"
-    says 'status 403'
-    server_missed .
+    server_missed made-up
+    if [[ $request = GET* ]]; then server_saw '^GET'; else says 'status 403'; fi
 done
 
 step "With an allowlist, the API may be asked to contact only the listed hosts"

@@ -68,8 +68,8 @@ server_missed made-up
 
 step "A secret applies only to its host and paths"
 for path in /v1/oauth/token /v1/messages/../oauth/token '/v1/messages?key=own'; do
-    asks 101 --path-as-is "https://api.anthropic.com$path"
-    says '^agentguard: ' 'status 403'
+    asks 101 --path-as-is --request POST "https://api.anthropic.com$path"
+    says '"agentguard: ' 'status 403'
     server_missed .
 done
 asks 101 --header 'Host: shared.example.org' $messages
@@ -134,7 +134,7 @@ ok bash -c "$(grep -o 'agentguard set 101 --secrets anthropic,openai' <<<"$out")
 asks 101 https://api.openai.com/v1/models
 says 'does not trust' 'status 502'
 exits 1 agentguard verify 101 "${verify_targets[@]/www.example.org/api.openai.com}"
-says 'cannot use its secret for api.openai.com:443' 'update-ca-certificates'
+says 'cannot use its secret for api.openai.com:443' 'secret set openai --ca FILE' 'update-ca-certificates'
 omits 'does not reach the internet'
 
 step "Secrets work in each mode, after a rollback, and in a run"
@@ -214,7 +214,7 @@ fails ip netns exec lanhost curl -sSk --max-time 2 $messages
 server_missed made-up
 
 step "Refused requests do not displace successful ones in the log"
-in_guest 101 'curl -sS "https://api.anthropic.com/v1/other/[1-400]" >/dev/null'
+in_guest 101 'curl -sS -X POST "https://api.anthropic.com/v1/other/[1-400]" >/dev/null'
 asks 101 $messages/served
 log_shows 101 'messages/served  200'
 log_shows 101 'refused more requests than the log lists'

@@ -1,6 +1,12 @@
 //! The `secret set`, `secret list` and `secret remove` commands.
 
-use anyhow::{Result, anyhow, ensure};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 
 use agentguard_dns::upstream;
@@ -8,6 +14,7 @@ use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::node::proxmox::secrets::SecretStore;
+use agentguard_guard::node::proxy;
 use agentguard_guard::state::SECRETS_FILE;
 use agentguard_plan::command;
 use agentguard_plan::judge::identity::Identity;
@@ -16,12 +23,17 @@ use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::plan::PRIVATE;
 use agentguard_plan::model::secret::{Secret, SecretName};
 use agentguard_plan::model::text::{join, join_commas};
-use agentguard_plan::policy::secrets::SecretOptions;
+use agentguard_plan::policy::secrets::{SecretOptions, clash};
+use agentguard_proxy_protocol::subscription;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::run;
 
 use crate::change::steps::Steps;
 use crate::change::summary::Summary;
 use crate::set::shared::apply_to;
+
+const MAX_CA_FILE: u64 = 1 << 20;
+const CA_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A guarded container that lists a secret.
 struct SecretUser {
@@ -77,10 +89,66 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
     Ok(())
 }
 
-/// Builds a secret's definition from the command's options. Without options, an existing secret
-/// keeps its definition and only gets a new value.
-pub fn describe(name: &SecretName, description: &SecretOptions) -> Result<Secret> {
+/// Returns the certificates in a PEM file. The proxy program parses them, because it alone links a
+/// TLS library.
+fn read_certificates(path: &Path) -> Result<String> {
+    let path = path.to_owned();
+    let bytes = run::with_timeout(CA_TIMEOUT, move || {
+        let mut bytes = Vec::new();
+        File::open(path)?
+            .take(MAX_CA_FILE + 1)
+            .read_to_end(&mut bytes)?;
+        std::io::Result::Ok(bytes)
+    })??;
+    ensure!(
+        bytes.len() as u64 <= MAX_CA_FILE,
+        "it is larger than 1 MiB; give only the server's CA"
+    );
+    let text = String::from_utf8(bytes).ok().context(
+        "it is not PEM text in UTF-8; to convert a DER file: openssl x509 -inform der -in FILE -out ca.pem",
+    )?;
+    let mut command = run::system(proxy::PROGRAM);
+    let output = run::capture(command.arg("certificates"), &text, CA_TIMEOUT)?;
+    ensure!(output.status.success(), output.error_summary());
+    serde_json::from_str::<Result<String, String>>(&output.stdout)?
+        .map_err(|problem| anyhow!(problem))
+}
+
+/// Builds a secret's definition from the command's options. Without options, or with only a CA
+/// file, an existing secret keeps the rest of its definition.
+pub fn describe(
+    name: &SecretName,
+    description: &SecretOptions,
+    ca_file: Option<&Path>,
+) -> Result<Secret> {
     require_quorum()?;
+    let mut secret = definition(name, description)?;
+    if let Some(path) = ca_file {
+        let certificates = read_certificates(path)
+            .map_err(|error| anyhow!("cannot use --ca {}: {error:#}", path.display()))?;
+        secret.ca = Some(certificates);
+    }
+    refuse_clash(name, &secret)?;
+    Ok(secret)
+}
+
+/// Fails if the new definition would clash with another secret of a container that lists it.
+fn refuse_clash(name: &SecretName, secret: &Secret) -> Result<()> {
+    let mut secrets = pmxcfs::secrets()?.without_values();
+    let earlier = secrets.insert(name.clone(), secret.clone());
+    if earlier.is_some_and(|earlier| earlier.routes == secret.routes) {
+        return Ok(());
+    }
+    for user in users(name)? {
+        for other in user.others {
+            clash::check(&secrets, &[name.clone(), other])
+                .map_err(|problem| anyhow!("for CT {}, {problem}", user.vmid))?;
+        }
+    }
+    Ok(())
+}
+
+fn definition(name: &SecretName, description: &SecretOptions) -> Result<Secret> {
     if *description == SecretOptions::default()
         && let Some(secret) = pmxcfs::secrets()?.without_values().remove(name)
     {
@@ -150,10 +218,15 @@ pub fn set(
     secret: &Secret,
     value: &str,
 ) -> Result<SecretStored> {
+    let replaces_options = |earlier: &Secret| {
+        earlier.routes != secret.routes
+            || earlier.variables != secret.variables
+            || (earlier.ca.is_some() && secret.ca.is_none())
+    };
     if pmxcfs::secrets()?
         .without_values()
         .get(name)
-        .is_some_and(|earlier| earlier != secret)
+        .is_some_and(replaces_options)
     {
         steps.confirm(&format!(
             "These options replace all existing options of the secret {name}, including its limits. Continue?"
@@ -214,6 +287,29 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
         );
     }
     Ok(SecretRemoved { name: name.clone() })
+}
+
+/// Fails if a command's environment has a Claude subscription token while the container has a
+/// secret for Anthropic's API. Claude Code would prefer the secret's placeholder, so the proxy would
+/// never see the token.
+pub fn refuse_subscription<'a>(
+    vmid: Vmid,
+    values: impl IntoIterator<Item = &'a OsString>,
+) -> Result<()> {
+    const HOST: &str = "api.anthropic.com";
+    let Some(token) = values
+        .into_iter()
+        .find_map(|value| subscription::sign_in_token(HOST, &value.to_string_lossy()))
+    else {
+        return Ok(());
+    };
+    let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
+    for secret in &identity.policy.secrets {
+        if secret.hosts.iter().any(|host| host.name.as_str() == HOST) {
+            bail!(subscription::conflict(token, &secret.name.to_string()));
+        }
+    }
+    Ok(())
 }
 
 /// A secret's definition and its users, without its value.

@@ -101,6 +101,11 @@ impl ProxyBody {
         }
     }
 
+    /// Returns a body that passes `body` on as it arrives.
+    pub fn streamed(body: Incoming) -> Self {
+        Self::new(Bytes::new(), Some(body))
+    }
+
     pub fn counted(
         self,
         log_entry: Option<Arc<RequestLogEntry>>,

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -34,7 +33,8 @@ use crate::upstream::{
     BUFFER_SIZE, CONNECTION_WINDOW, HANDSHAKE_TIMEOUT, STREAM_WINDOW, Upstream, is_untrusted,
 };
 use agentguard_proxy_protocol::{
-    ProxyMessage, ProxyQuery, ProxyTarget, REFUSAL_ALERT, SupervisorAnswer, UNTRUSTED_ALERT,
+    PrivateCa, ProxyMessage, ProxyQuery, ProxyTarget, REFUSAL_ALERT, SupervisorAnswer,
+    UNTRUSTED_ALERT,
 };
 use agentguard_sys::net;
 
@@ -49,10 +49,23 @@ const MAX_STREAMS: u32 = 256;
 pub struct ProxyConfig {
     pub supervisor: Arc<SupervisorClient>,
     pub clients: Arc<ClientConfigs>,
+    pub private_cas: Vec<PrivateCa>,
     pub authority: CertificateAuthority,
     pub checks_names: bool,
     pub has_allowlist: bool,
     pub memory: MemoryBudget,
+}
+
+impl ProxyConfig {
+    /// Returns the certificates that replace the node's trusted CAs for this server, if any.
+    fn private_ca(&self, target: &ProxyTarget) -> Option<String> {
+        let server = (target.name.clone()?, target.original.port());
+        self.private_cas
+            .iter()
+            .filter(|ca| ca.servers.contains(&server))
+            .map(|ca| ca.certificates.clone())
+            .reduce(|all, more| all + &more)
+    }
 }
 
 /// The terms on which a connection was allowed. They are checked again when the policy changes.
@@ -63,6 +76,8 @@ struct ConnectionTerms {
     /// Whether the connection goes to a model API without inspection, which is not permitted under
     /// an allowlist.
     is_open_relay: bool,
+    /// The certificates that the server was verified against.
+    private_ca: Option<String>,
 }
 
 impl ConnectionTerms {
@@ -71,6 +86,7 @@ impl ConnectionTerms {
             target,
             has_secret: false,
             is_open_relay: false,
+            private_ca: None,
         }
     }
 }
@@ -185,13 +201,7 @@ async fn plain_http(
         async move {
             let forwarded = async {
                 let upstream = upstream.get_or_try_init(|| connect).await?;
-                forward(
-                    request.map(|body| ProxyBody::new(Bytes::new(), Some(body))),
-                    upstream,
-                    &upgrades,
-                    None,
-                )
-                .await
+                forward(request.map(ProxyBody::streamed), upstream, &upgrades, None).await
             };
             forwarded.await.unwrap_or_else(ErrorResponse::response)
         }
@@ -226,10 +236,16 @@ async fn terminate_tls(
         .context("the connection has no server name")?;
     let provider = Provider::of_host(&name);
     let is_open_relay = provider.is_some() && !shared.has_allowlist;
+    let private_ca = shared.private_ca(&target);
+    let clients = match &private_ca {
+        Some(certificates) => Arc::new(ClientConfigs::with_private_ca(certificates)?),
+        None => shared.clients.clone(),
+    };
     let _ = allowed.set(ConnectionTerms {
         target: target.clone(),
         has_secret: true,
         is_open_relay,
+        private_ca,
     });
     let inspector = provider
         .filter(|_| shared.has_allowlist)
@@ -241,7 +257,7 @@ async fn terminate_tls(
     let upstream = Arc::new(Upstream::new(
         shared.supervisor.clone(),
         target,
-        Some(shared.clients.config(offers(HTTP_2))),
+        Some(clients.config(offers(HTTP_2))),
     ));
     let opened = match socket {
         Some(socket) => upstream.adopt(socket).await,
@@ -265,7 +281,7 @@ async fn terminate_tls(
         None => Arc::new(Upstream::new(
             shared.supervisor.clone(),
             upstream.target.clone(),
-            Some(shared.clients.config(false)),
+            Some(clients.config(false)),
         )),
     };
     let config = shared
@@ -280,16 +296,19 @@ async fn terminate_tls(
     let supervisor = shared.supervisor.clone();
     let held = upstream.clone();
     let held_inspector = inspector.clone();
+    let memory = shared.memory.clone();
     let respond = move |request, upgrades| {
         let supervisor = supervisor.clone();
         let upstream = held.clone();
         let inspector = held_inspector.clone();
+        let memory = memory.clone();
         async move {
             forward_with_secret(
                 request,
                 &supervisor,
                 &upstream,
                 inspector.as_ref(),
+                &memory,
                 &upgrades,
             )
             .await
@@ -420,7 +439,9 @@ async fn await_revocation(
         // Wait for the terms, because a query in flight may still be answered under the old policy.
         let terms = allowed.wait().await.clone();
         let current = shared.borrow_and_update().clone();
-        if terms.is_open_relay && current.has_allowlist {
+        if (terms.is_open_relay && current.has_allowlist)
+            || terms.private_ca != current.private_ca(&terms.target)
+        {
             return Ok(());
         }
         let (answer, _) = current

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{
@@ -15,14 +14,16 @@ use tokio::sync::mpsc;
 
 use crate::body::{BodyDirection, ProxyBody, RequestLogEntry, truncate_for_log};
 use crate::git::{PACK_SIGNATURE, PushReader};
-use crate::refusal::ErrorResponse;
-use crate::relay::Inspector;
+use crate::refusal::{ErrorFormat, ErrorResponse};
+use crate::relay::buffer::MemoryBudget;
 use crate::relay::provider::Provider;
-use crate::rules;
+use crate::relay::{self, Inspector};
+use crate::rules::{self, Mismatch, SecretMatch};
 use crate::supervisor::SupervisorClient;
 use crate::upstream::Upstream;
 use crate::usage::UsageScanner;
-use agentguard_proxy_protocol::{self, ProxyQuery, SupervisorAnswer};
+use crate::{anonymous, github, method_override};
+use agentguard_proxy_protocol::{self, Grant, HostAccess, ProxyQuery, SupervisorAnswer};
 
 /// Both sides of a WebSocket upgrade, and its log entry.
 pub struct Upgrade {
@@ -86,15 +87,14 @@ pub async fn forward(
             log_entry: log_entry.clone(),
         });
     }
-    Ok(response.map(|body| {
-        ProxyBody::new(Bytes::new(), Some(body)).counted(log_entry, BodyDirection::Received)
-    }))
+    Ok(response.map(|body| ProxyBody::streamed(body).counted(log_entry, BodyDirection::Received)))
 }
 
-/// Reads the commands of a git push and checks them against `branches`. Returns the bytes read.
+/// Reads the commands of a git push and checks them against each secret's branches. Returns the
+/// bytes read.
 async fn check_push(
     request: &mut Request<Incoming>,
-    branches: &[String],
+    limits: &[&[String]],
 ) -> Result<Vec<u8>, ErrorResponse> {
     if request.headers().contains_key(CONTENT_ENCODING) {
         return Err(ErrorResponse::forbidden("a push must not be compressed"));
@@ -121,7 +121,11 @@ async fn check_push(
         let frame = frame.map_err(|_| ErrorResponse::forbidden("the push is truncated"))?;
         received.extend(frame.data_ref().into_iter().flatten());
     }
-    let Err(reason) = push.check(branches, &received[reader.commands_length()..]) else {
+    let following = &received[reader.commands_length()..];
+    let Err(reason) = limits
+        .iter()
+        .try_for_each(|branches| push.check(branches, following))
+    else {
         return Ok(received);
     };
     // Drain the body, because git reads no reply until it has sent its pack.
@@ -131,96 +135,194 @@ async fn check_push(
     Err(refusal.with_body("application/x-git-receive-pack-result", report))
 }
 
-async fn add_secret(
-    mut request: Request<Incoming>,
+async fn host_access(
     supervisor: &SupervisorClient,
     upstream: &Upstream,
-    inspector: Option<&Inspector>,
-) -> Result<Request<ProxyBody>, ErrorResponse> {
-    let grants = match supervisor
-        .query(ProxyQuery::Grants(upstream.target.clone()))
-        .await
-    {
-        Ok((SupervisorAnswer::Grants(grants), _)) => grants,
-        Ok((SupervisorAnswer::Refused(why), _)) => return Err(ErrorResponse::forbidden(why)),
-        Ok((SupervisorAnswer::Failed { why, .. }, _)) => {
-            return Err(ErrorResponse::bad_gateway(why));
-        }
-        _ => return Err(ErrorResponse::bad_gateway("the node does not answer")),
-    };
-    let host = upstream.target.name.as_deref().unwrap_or_default();
-    let permit = rules::match_secret(&grants, host, request.method(), request.uri())
-        .map_err(ErrorResponse::forbidden)?;
-    let mut request = match (permit.branches, inspector) {
-        (Some(branches), _) => {
-            let commands = check_push(&mut request, branches).await?;
-            request.map(|body| ProxyBody::new(commands, Some(body)))
-        }
-        (None, Some(inspector)) => inspector.check(request).await?,
-        (None, None) => request.map(|body| ProxyBody::new(Bytes::new(), Some(body))),
-    };
-    let header = HeaderName::try_from(&permit.grant.header)
-        .ok()
-        .zip(HeaderValue::try_from(&permit.grant.value).ok());
-    let (name, mut value) = header.ok_or(ErrorResponse::forbidden(
-        "the secret is not a valid HTTP header",
-    ))?;
-    // Exclude the secret from HPACK compression, which would let the guest test guesses by
-    // observing the size of its requests.
-    value.set_sensitive(true);
-    let is_websocket = opens_websocket(&request);
+) -> Result<HostAccess, ErrorResponse> {
+    let query = ProxyQuery::Grants(upstream.target.clone());
+    match supervisor.query(query).await {
+        Ok((SupervisorAnswer::Grants(access), _)) => Ok(access),
+        Ok((SupervisorAnswer::Refused(why), _)) => Err(ErrorResponse::forbidden(why)),
+        Ok((SupervisorAnswer::Failed { why, .. }, _)) => Err(ErrorResponse::bad_gateway(why)),
+        _ => Err(ErrorResponse::bad_gateway("the node does not answer")),
+    }
+}
+
+/// Replaces the guest's credentials with the secrets that apply.
+fn add_secrets(
+    request: &mut Request<ProxyBody>,
+    grants: &[Grant],
+    matches: &[SecretMatch],
+) -> Result<(), ErrorResponse> {
+    let is_websocket = opens_websocket(request);
     let headers = request.headers_mut();
-    rules::remove_credentials(headers, &grants);
+    rules::remove_credentials(headers, grants);
     // A server drops the headers that `Connection` lists, so the guest's value is never forwarded.
     headers.remove(CONNECTION);
     if is_websocket {
         headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     }
-    headers.insert(name, value);
-    Ok(request)
+    for SecretMatch { grant, .. } in matches {
+        let header = HeaderName::try_from(&grant.header)
+            .ok()
+            .zip(HeaderValue::try_from(&grant.value).ok());
+        let (name, mut value) = header.ok_or(ErrorResponse::forbidden(
+            "the secret is not a valid HTTP header",
+        ))?;
+        // Exclude the secret from HPACK compression, which would let the guest test guesses by
+        // observing the size of its requests.
+        value.set_sensitive(true);
+        headers.insert(name, value);
+    }
+    Ok(())
 }
 
-/// Handles a request to a host that has a secret: checks it, adds the secret, forwards it and logs
-/// it.
-pub async fn forward_with_secret(
-    request: Request<Incoming>,
-    supervisor: &Arc<SupervisorClient>,
-    upstream: &Upstream,
-    inspector: Option<&Inspector>,
-    upgrades: &mpsc::Sender<Upgrade>,
-) -> Response<ProxyBody> {
-    let entry = agentguard_proxy_protocol::LoggedRequest {
-        method: truncate_for_log(request.method().as_str()),
-        host: upstream.target.name.clone().unwrap_or_default(),
-        path: truncate_for_log(request.uri().path()),
-        ..agentguard_proxy_protocol::LoggedRequest::default()
-    };
-    let log_entry = RequestLogEntry::new(supervisor.clone(), entry);
-    let forwarded = async {
-        let mut request = add_secret(request, supervisor, upstream, inspector).await?;
+/// The context of one request to a host that has a secret.
+struct Exchange<'a> {
+    host: &'a str,
+    upstream: &'a Upstream,
+    inspector: Option<&'a Inspector>,
+    memory: &'a MemoryBudget,
+    upgrades: &'a mpsc::Sender<Upgrade>,
+    log_entry: &'a Arc<RequestLogEntry>,
+}
+
+impl Exchange<'_> {
+    async fn check_body(
+        &self,
+        mut request: Request<Incoming>,
+        matches: &[SecretMatch<'_>],
+    ) -> Result<Request<ProxyBody>, ErrorResponse> {
+        let limits: Vec<_> = matches.iter().filter_map(|found| found.branches).collect();
+        if !limits.is_empty() {
+            let commands = check_push(&mut request, &limits).await?;
+            return Ok(request.map(|body| ProxyBody::new(commands, Some(body))));
+        }
+        if let Some(inspector) = self.inspector {
+            return inspector.check(request).await;
+        }
+        // The model APIs have no `_method` field, and their requests can be large.
+        if Provider::of_host(self.host).is_none() && matches.iter().any(|found| found.limits_method)
+        {
+            return method_override::check(request, self.memory).await;
+        }
+        Ok(request.map(ProxyBody::streamed))
+    }
+
+    async fn send(
+        &self,
+        request: Request<ProxyBody>,
+    ) -> Result<Response<ProxyBody>, ErrorResponse> {
+        let log_entry = Some(self.log_entry.clone());
+        let request = request.map(|body| body.counted(log_entry.clone(), BodyDirection::Sent));
+        forward(request, self.upstream, self.upgrades, log_entry).await
+    }
+
+    async fn send_with_secrets(
+        &self,
+        request: Request<Incoming>,
+        grants: &[Grant],
+        matches: &[SecretMatch<'_>],
+    ) -> Result<Response<ProxyBody>, ErrorResponse> {
+        let mut request = self.check_body(request, matches).await?;
+        add_secrets(&mut request, grants, matches)?;
         let is_websocket = opens_websocket(&request);
-        let is_model_api = upstream
-            .target
-            .name
-            .as_deref()
-            .and_then(Provider::of_host)
-            .is_some();
+        let is_model_api = Provider::of_host(self.host).is_some();
         if is_model_api && (is_websocket || request.method() == Method::POST) {
             // Remove these headers so that the server does not compress, which would hide the
             // messages and the token counts.
             request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
             request.headers_mut().remove(ACCEPT_ENCODING);
-            log_entry.count_tokens(UsageScanner::new(is_websocket));
+            self.log_entry.count_tokens(UsageScanner::new(is_websocket));
         }
-        log_entry.edit(|entry| entry.used_secret = true);
-        let request =
-            request.map(|body| body.counted(Some(log_entry.clone()), BodyDirection::Sent));
-        forward(request, upstream, upgrades, Some(log_entry.clone())).await
+        self.log_entry.edit(|entry| entry.used_secret = true);
+        let uri = request.uri().clone();
+        let mut response = self.send(request).await?;
+        github::rewrite_links(self.host, uri.path(), response.headers_mut());
+        Ok(response)
+    }
+
+    /// Forwards a request that no secret applies to, for the given reason.
+    async fn send_anonymously(
+        &self,
+        request: Request<Incoming>,
+        reason: &str,
+    ) -> Result<Response<ProxyBody>, ErrorResponse> {
+        let mut request = self.check_body(request, &[]).await?;
+        anonymous::strip_headers(request.headers_mut());
+        self.log_entry.edit(|entry| entry.anonymous = true);
+        let response = self.send(request).await?;
+        anonymous::explain(self.host, response.status(), reason).map_or(Ok(response), Err)
+    }
+
+    async fn run(
+        &self,
+        request: Request<Incoming>,
+        supervisor: &SupervisorClient,
+    ) -> Result<Response<ProxyBody>, ErrorResponse> {
+        let HostAccess {
+            grants,
+            allows_anonymous,
+        } = host_access(supervisor, self.upstream).await?;
+        let reason = match rules::match_secrets(&grants, self.host, request.method(), request.uri())
+        {
+            Ok(matches) => {
+                match rules::refuse_subscription(self.host, request.headers(), &grants) {
+                    Ok(()) => return self.send_with_secrets(request, &grants, &matches).await,
+                    Err(reason) => reason,
+                }
+            }
+            Err(Mismatch::Uncovered(reason)) if anonymous::only_reads(&request) => {
+                if allows_anonymous {
+                    return self.send_anonymously(request, &reason).await;
+                }
+                format!(
+                    "{reason}; to read without credentials, the policy must also allow {}",
+                    self.host
+                )
+            }
+            Err(Mismatch::Uncovered(reason)) => reason,
+            Err(Mismatch::Unsafe(reason)) => reason.into(),
+        };
+        relay::drain(&mut request.into_body()).await;
+        Err(ErrorResponse::forbidden(reason))
+    }
+}
+
+/// Handles a request to a host that has a secret: checks it, adds the secrets that apply, forwards
+/// it and logs it.
+pub async fn forward_with_secret(
+    request: Request<Incoming>,
+    supervisor: &Arc<SupervisorClient>,
+    upstream: &Upstream,
+    inspector: Option<&Inspector>,
+    memory: &MemoryBudget,
+    upgrades: &mpsc::Sender<Upgrade>,
+) -> Response<ProxyBody> {
+    let host = upstream.target.name.as_deref().unwrap_or_default();
+    let entry = agentguard_proxy_protocol::LoggedRequest {
+        method: truncate_for_log(request.method().as_str()),
+        host: host.into(),
+        path: truncate_for_log(request.uri().path()),
+        ..agentguard_proxy_protocol::LoggedRequest::default()
     };
-    let response = forwarded.await.unwrap_or_else(|refusal| {
-        log_entry.refuse(&refusal.reason);
-        refusal.response()
-    });
+    let log_entry = &RequestLogEntry::new(supervisor.clone(), entry);
+    let format = ErrorFormat::of(host, &request);
+    let exchange = Exchange {
+        host,
+        upstream,
+        inspector,
+        memory,
+        upgrades,
+        log_entry,
+    };
+    let response = exchange
+        .run(request, supervisor)
+        .await
+        .unwrap_or_else(|refusal| {
+            log_entry.refuse(&refusal.reason);
+            refusal.in_format(format).response()
+        });
     log_entry.edit(|entry| entry.status = response.status().as_u16());
     response
 }

@@ -56,14 +56,15 @@ pub fn request_path(input: &[u8]) -> bool {
         rules: rules.into(),
         git: Some(git),
     }];
-    let Ok(permit) = rules::match_secret(&grants, "git.example.org", &method, &uri) else {
+    let Ok(matches) = rules::match_secrets(&grants, "git.example.org", &method, &uri) else {
         return false;
     };
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let segments: Vec<_> = path.split('/').collect();
-    assert!(!segments.contains(&"..") && !path.contains(['\\', '%']));
+    let twice = percent_decode_str(&path).decode_utf8_lossy();
+    assert!(!twice.split(['/', '\\', '?', '#']).any(|part| part == ".."));
     match (method.as_str(), &segments[..]) {
-        ("POST", ["", "me", _, "git-receive-pack"]) => assert!(permit.branches.is_some()),
+        ("POST", ["", "me", _, "git-receive-pack"]) => assert!(matches[0].branches.is_some()),
         ("POST", ["", "me", _, "git-upload-pack"])
         | ("GET", ["", "me", _, "info", "refs"] | ["", "v1", _, "items"] | ["", "open", _, ..]) => {
         }

@@ -2,8 +2,8 @@
 //! does no I/O.
 
 use hyper::{Method, Uri};
-use percent_encoding::percent_decode_str;
 
+use crate::path::{decode, interpretations};
 use crate::pattern::{matches, matches_exactly};
 use agentguard_proxy_protocol::GitAccess;
 
@@ -42,9 +42,18 @@ pub fn judge<'a>(
 ) -> Option<Result<Option<&'a [String]>, String>> {
     // Match every spelling that a server might treat as a git path, but allow only the canonical
     // one.
-    let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+    let path = decode(uri.path());
     let lower_case = path.to_ascii_lowercase();
     let endings = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
+    if path.contains(['\\', '%', '#', '?']) || path.contains("//") {
+        let is_git_path = |path: &String| {
+            let lower_case = path.to_ascii_lowercase();
+            endings.iter().any(|ending| lower_case.contains(ending))
+        };
+        return interpretations(uri.path())
+            .is_none_or(|all| all.iter().any(is_git_path))
+            .then(|| Err("does not apply to git paths with such escapes".into()));
+    }
     let (repository, rest) =
         path.split_at(endings.iter().find_map(|ending| lower_case.find(ending))?);
     if uri.path().split('/').count() != path.split('/').count() {

@@ -4,12 +4,17 @@
 //! The proxy has no privileges, files or network access. Its supervisor passes it each socket over
 //! standard input.
 
+mod anonymous;
 mod body;
 mod connection;
 mod exchange;
 mod git;
+mod github;
 mod hello;
+mod method_override;
+mod path;
 mod pattern;
+mod private_ca;
 mod refusal;
 mod relay;
 mod rules;
@@ -75,6 +80,7 @@ async fn set_up(
     Ok(Arc::new(ProxyConfig {
         supervisor: supervisor.clone(),
         clients: clients.clone(),
+        private_cas: setup.private_cas,
         authority,
         checks_names: setup.checks_names,
         has_allowlist: setup.has_allowlist,
@@ -107,6 +113,11 @@ pub fn main() -> Result<()> {
             std::io::stdout(),
             &tls::probe_hello(name)?,
         )?),
+        [command] if command == "certificates" => {
+            let text = std::io::read_to_string(std::io::stdin())?;
+            let result = private_ca::normalize(&text).map_err(|error| error.to_string());
+            Ok(serde_json::to_writer(std::io::stdout(), &result)?)
+        }
         [command, empty_directory] if command == "serve" => {
             let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
             let clients = Arc::new(ClientConfigs::with_system_roots()?);

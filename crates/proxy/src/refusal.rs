@@ -1,9 +1,39 @@
 //! Responses that the proxy generates when it does not forward a request.
 
-use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::{Response, StatusCode};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
+use hyper::{Request, Response, StatusCode};
+use serde_json::json;
 
 use crate::body::ProxyBody;
+use crate::github;
+use crate::relay::provider::Provider;
+
+/// The form in which a client displays the reason for an error.
+#[derive(Clone, Copy)]
+pub enum ErrorFormat {
+    Text,
+    /// A JSON object with a `message`, as the forges and Git LFS use.
+    Json,
+    ModelApi(Provider),
+}
+
+impl ErrorFormat {
+    pub fn of<B>(host: &str, request: &Request<B>) -> Self {
+        let accept = request.headers().get(ACCEPT);
+        let accepts_json =
+            accept.is_some_and(|value| value.to_str().is_ok_and(|text| text.contains("json")));
+        match Provider::of_host(host) {
+            Some(provider) => Self::ModelApi(provider),
+            None if accepts_json
+                || host == github::API_HOST
+                || request.uri().path().starts_with("/api/") =>
+            {
+                Self::Json
+            }
+            None => Self::Text,
+        }
+    }
+}
 
 /// An error response, with the reason for it.
 #[derive(Debug)]
@@ -41,6 +71,17 @@ impl ErrorResponse {
             body: Some((content_type, body)),
             ..self
         }
+    }
+
+    /// Formats the reason, unless the response already has a body.
+    pub fn in_format(self, format: ErrorFormat) -> Self {
+        let error = match format {
+            _ if self.body.is_some() => return self,
+            ErrorFormat::Text => return self,
+            ErrorFormat::Json => json!({ "message": self.message() }),
+            ErrorFormat::ModelApi(provider) => provider.error(&self),
+        };
+        self.with_body("application/json", error.to_string().into())
     }
 
     pub fn response(self) -> Response<ProxyBody> {

@@ -1,12 +1,11 @@
-//! Decides which secret applies to a request. This module does no I/O.
+//! Decides which secrets apply to a request. This module does no I/O.
 
 use hyper::header::{HOST, HeaderMap};
 use hyper::{Method, Uri};
-use percent_encoding::percent_decode_str;
 
-use crate::git;
-use crate::pattern::matches;
-use agentguard_proxy_protocol::{Grant, RequestRule};
+use crate::method_override::is_override_field;
+use crate::{git, github, path};
+use agentguard_proxy_protocol::{Grant, RequestRule, subscription};
 
 /// Headers that are removed, because the guest could use them to act under its own account or to
 /// override the method.
@@ -35,9 +34,9 @@ const CREDENTIAL_PARAMETERS: [&str; 8] = [
     "job_token",
 ];
 
-/// Query parameters that make a server use a different method or different headers than the proxy
+/// Query parameters, besides `_method`, that make a server use a different method or different headers than the proxy
 /// checked.
-const OVERRIDE_PARAMETERS: [&str; 3] = ["_method", "$httpmethod", "$httpheaders"];
+const OVERRIDE_PARAMETERS: [&str; 2] = ["$httpmethod", "$httpheaders"];
 
 /// Returns the request's host, in lowercase and without the port. Returns `None` if the request
 /// names no host, or conflicting ones.
@@ -62,37 +61,23 @@ pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
         .then_some(first)
 }
 
-/// Returns whether every server would interpret the path the same way as the proxy.
-fn is_unambiguous(path: &str) -> bool {
-    let decoded = percent_decode_str(path).decode_utf8_lossy();
-    let has_dot_segment = decoded
-        .split(['/', ';'])
-        .any(|part| part == "." || part == "..");
-    let is_ambiguous = decoded.contains(['\\', '%', '#', '?'])
-        || decoded.contains("//")
-        || decoded.contains(char::is_control);
-    path.starts_with('/') && !has_dot_segment && !is_ambiguous
-}
-
-/// Lowercases the owner and the repository in a GitHub API path, where GitHub ignores case.
-fn fold_case(host: &str, path: &str) -> String {
-    let mut segments: Vec<_> = path.split('/').map(String::from).collect();
-    if host == "api.github.com" && path.starts_with("/repos/") {
-        segments
-            .iter_mut()
-            .skip(2)
-            .take(2)
-            .for_each(|segment| segment.make_ascii_lowercase());
+/// Fails if the guest presents a subscription token. Replacing it would bill the secret's owner
+/// without notice, and forwarding it would give the guest a way to another account.
+pub fn refuse_subscription(
+    host: &str,
+    headers: &HeaderMap,
+    grants: &[Grant],
+) -> Result<(), String> {
+    let token = CREDENTIAL_HEADERS
+        .into_iter()
+        .flat_map(|name| headers.get_all(name))
+        .find_map(|value| {
+            subscription::sign_in_token(host, &String::from_utf8_lossy(value.as_bytes()))
+        });
+    match (token, grants.first()) {
+        (Some(token), Some(grant)) => Err(subscription::conflict(token, &grant.secret)),
+        _ => Ok(()),
     }
-    segments.join("/")
-}
-
-/// Returns whether the path matches the pattern. Some servers decode `%2F` before they route a
-/// request and some do not, so both interpretations must match.
-fn path_matches(host: &str, pattern: &str, path: &str) -> bool {
-    let decode = |text| fold_case(host, &percent_decode_str(text).decode_utf8_lossy());
-    matches(&fold_case(host, pattern), &fold_case(host, path))
-        && matches(&decode(pattern), &decode(path))
 }
 
 /// Removes all credentials that the guest has put in the headers.
@@ -113,84 +98,124 @@ pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
     }
 }
 
-/// The secret that applies to a request, and any restriction on its use.
+/// A secret that applies to a request, and any restriction on its use.
 pub struct SecretMatch<'a> {
     pub grant: &'a Grant,
     /// For a push, the only branches that it may change.
     pub branches: Option<&'a [String]>,
+    /// Whether the secret applies to this path only for certain methods.
+    pub limits_method: bool,
 }
 
-/// Returns the first secret that applies to the request, or the reason why none does.
-pub fn match_secret<'a>(
-    grants: &'a [Grant],
-    host: &str,
-    method: &Method,
-    uri: &Uri,
-) -> Result<SecretMatch<'a>, String> {
-    let path = uri.path();
-    let has_parameter = |names: &[&str]| {
-        uri.query()
-            .unwrap_or_default()
-            .split(['&', ';'])
-            .any(|pair| {
-                let name =
-                    percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy();
-                names.contains(&name.to_lowercase().as_str())
-            })
-    };
-    if has_parameter(&OVERRIDE_PARAMETERS) {
-        return Err("the request's query overrides the method or the headers".into());
-    }
-    if has_parameter(&CREDENTIAL_PARAMETERS) {
-        return Err(
-            "the request's query carries a key or a token; send none, since the proxy adds the header".into(),
-        );
-    }
+/// The reason why no secret applies to a request.
+pub enum Mismatch {
+    /// The request must not be forwarded at all.
+    Unsafe(&'static str),
+    /// The request is outside the rules of every secret.
+    Uncovered(String),
+}
+
+/// Fails if the server could understand the request differently than the proxy does.
+fn check_request(method: &Method, uri: &Uri) -> Result<(), &'static str> {
     // TRACE would echo the secret header back to the guest.
     if ["TRACE", "TRACK", "CONNECT"]
         .iter()
         .any(|name| method.as_str().eq_ignore_ascii_case(name))
-        || !is_unambiguous(path)
     {
-        return Err(
-            "no secret applies to that method, or to a path with dot segments or ambiguous escapes"
-                .into(),
-        );
+        return Err("no secret applies to that method");
     }
-    let mut refusal = match grants.first() {
+    let paths = path::interpretations(uri.path())
+        .ok_or("no secret applies to a path with dot segments or ambiguous escapes")?;
+    let names = paths
+        .iter()
+        .filter_map(|path| Some(path.split_once('?')?.1))
+        .chain(uri.query())
+        .flat_map(|query| query.split(['&', ';']))
+        .map(|pair| pair.split('=').next().unwrap_or(pair));
+    for name in names {
+        let decoded = path::decode(name).to_lowercase();
+        if is_override_field(name) || OVERRIDE_PARAMETERS.contains(&decoded.as_str()) {
+            return Err("the request's query overrides the method or the headers");
+        }
+        if CREDENTIAL_PARAMETERS.contains(&decoded.as_str()) {
+            return Err(
+                "the request's query carries a key or a token; send none, since the proxy adds the header",
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Matches one secret. The error, if any, is the reason why its git limits exclude the request.
+fn match_grant<'a>(
+    grant: &'a Grant,
+    host: &str,
+    method: &Method,
+    uri: &Uri,
+) -> Result<Option<SecretMatch<'a>>, String> {
+    // A git path is checked only against the git rules, so that no other rule can allow a push.
+    let verdict = grant
+        .git
+        .as_ref()
+        .and_then(|access| git::judge(access, host, method, uri));
+    if let Some(verdict) = verdict {
+        return Ok(Some(SecretMatch {
+            grant,
+            branches: verdict?,
+            limits_method: true,
+        }));
+    }
+    let applies = |rule: &&RequestRule| {
+        (rule.methods.is_empty()
+            || rule
+                .methods
+                .iter()
+                .any(|allowed| allowed == method.as_str()))
+            && path::matches(host, &rule.path, uri.path())
+    };
+    let rules: Vec<_> = grant.rules.iter().filter(applies).collect();
+    Ok((!rules.is_empty()).then(|| SecretMatch {
+        grant,
+        branches: None,
+        limits_method: rules.iter().all(|rule| !rule.methods.is_empty()),
+    }))
+}
+
+/// Returns the secrets that apply to the request. Of several for one header, the first is used.
+pub fn match_secrets<'a>(
+    grants: &'a [Grant],
+    host: &str,
+    method: &Method,
+    uri: &Uri,
+) -> Result<Vec<SecretMatch<'a>>, Mismatch> {
+    check_request(method, uri).map_err(Mismatch::Unsafe)?;
+    let mut reason = match grants.first() {
         Some(grant) => format!(
             "the secret {} does not apply to that method and path",
             grant.secret
         ),
         None => "that host's secret has been removed or changed".into(),
     };
+    let mut matches: Vec<SecretMatch> = Vec::new();
     for grant in grants {
-        // A git path is checked only against the git rules, so that no other rule can allow a push.
-        let verdict = grant
-            .git
-            .as_ref()
-            .and_then(|access| git::judge(access, host, method, uri));
-        let applies = |rule: &RequestRule| {
-            let is_method = rule.methods.is_empty()
-                || rule
-                    .methods
-                    .iter()
-                    .any(|allowed| allowed == method.as_str());
-            is_method && path_matches(host, &rule.path, path)
-        };
-        match verdict {
-            Some(Ok(branches)) => return Ok(SecretMatch { grant, branches }),
-            Some(Err(reason)) => refusal = format!("the secret {} {reason}", grant.secret),
-            None if grant.rules.iter().any(applies) => {
-                return Ok(SecretMatch {
-                    grant,
-                    branches: None,
-                });
-            }
-            None => {}
+        if matches
+            .iter()
+            .any(|found| found.grant.header == grant.header)
+        {
+            continue;
+        }
+        match match_grant(grant, host, method, uri) {
+            Ok(found) => matches.extend(found),
+            Err(limit) => reason = format!("the secret {} {limit}", grant.secret),
         }
     }
-    Err(refusal)
+    if !matches.is_empty() {
+        return Ok(matches);
+    }
+    if let Some(advice) = github::advice(host, uri.path()) {
+        reason = format!("{reason}; {advice}");
+    }
+    Err(Mismatch::Uncovered(reason))
 }
 
 #[cfg(test)]
@@ -219,7 +244,7 @@ mod tests {
             git,
         };
         let (method, uri) = request.split_once(' ').unwrap();
-        match_secret(
+        match_secrets(
             &[grant],
             host,
             &method.parse().unwrap(),
@@ -247,6 +272,8 @@ mod tests {
             ("me/*", "me/app", true),
             ("me/*", "me/app/raw/branch/main", false),
             ("me/*", "me%2Fapp", false),
+            ("me/*", "me/app%252Fraw", false),
+            ("me/*", "me/app%23", false),
             ("*/*/*", "group/sub/app", true),
             ("*/*/*", "api/v4/projects", false),
             ("Me/App", "Me/App.git", true),
@@ -304,6 +331,8 @@ mod tests {
             "POST /v1/messages/%252e%252e/oauth",
             "POST /v1/messages/..;/oauth",
             "POST /v1/messages?a=b&%6Bey=own",
+            "POST /v1/messages?.method=DELETE",
+            "POST /v1/messages%3Fkey=own",
             "TRACE /v1/messages",
             "GET /me/app2/info/refs?service=git-upload-pack",
             "GET /me/app/info/refs?service=git-upload-pack&service=git-receive-pack",

@@ -17,6 +17,8 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
 use time::{Duration, OffsetDateTime};
 use tokio::io::{AsyncRead, BufReader};
 
+use crate::private_ca::PrivateCaVerifier;
+
 const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 const READ_AHEAD: usize = 32 << 10;
 pub const HTTP_1: &[u8] = b"http/1.1";
@@ -77,11 +79,27 @@ impl ClientConfigs {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Self([false, true].map(|with_http_2| {
+        Ok(Self::for_each_protocol(&config))
+    }
+
+    /// Trusts only the given certificates, which are in PEM format.
+    pub fn with_private_ca(certificates: &str) -> Result<Self> {
+        let provider = provider(UPSTREAM_KX_GROUPS);
+        let verifier = PrivateCaVerifier::new(certificates, provider.clone())?;
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth();
+        Ok(Self::for_each_protocol(&config))
+    }
+
+    fn for_each_protocol(config: &ClientConfig) -> Self {
+        Self([false, true].map(|with_http_2| {
             let mut config = config.clone();
             config.alpn_protocols = protocols(with_http_2);
             Arc::new(config)
-        })))
+        }))
     }
 
     pub fn config(&self, with_http_2: bool) -> Arc<ClientConfig> {

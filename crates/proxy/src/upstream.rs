@@ -62,7 +62,7 @@ pub fn is_untrusted(error: &anyhow::Error) -> bool {
 fn explain(name: &str, error: std::io::Error) -> anyhow::Error {
     let message = if rejects_certificate(&error) {
         format!(
-            "the node does not trust the certificate of {name}; it must be for that name, and signed by a separate CA that the node has"
+            "the node does not trust the certificate of {name}; if it is self-signed or from a private CA, give it to `agentguard secret set NAME --ca FILE`"
         )
     } else {
         format!("the TLS handshake with {name} failed")

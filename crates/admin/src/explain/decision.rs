@@ -106,10 +106,15 @@ pub fn name(plan: &NetworkPlan, name: &DnsName, port: Option<u16>) -> LayerVerdi
         return agentguard_layer(false, format!("the container has {}", plan.summary()));
     }
     if let Some(host) = secret_host {
+        let others = if plan.allows_without_secret(host) {
+            ", and other reads without credentials"
+        } else {
+            ""
+        };
         return agentguard_layer(
             true,
             format!(
-                "{host} has a secret, so the proxy forwards the requests that the secret applies to"
+                "{host} has a secret, so the proxy forwards the requests that the secret applies to{others}"
             ),
         );
     }

@@ -16,6 +16,7 @@ use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::{join, join_commas};
+use agentguard_plan::policy::secrets::clash;
 use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
 
@@ -139,6 +140,15 @@ pub fn write(
                     change.apply(editor)
                 }));
             }
+            if changes
+                .iter()
+                .any(|change| ["secrets", "profile"].contains(&change.key()))
+            {
+                let secrets = platform.secrets().unwrap_or_default();
+                edit.edits.push(Box::new(move |_, policy| {
+                    clash::check(&secrets, &policy.listed_secrets())
+                }));
+            }
             join(changes)
         }
     };
@@ -177,6 +187,7 @@ fn concerns_policy(finding: &Finding) -> bool {
                 | Id::NoDomains
                 | Id::DoorToNode
                 | Id::NoSecret
+                | Id::SecretClash
                 | Id::SecretsIdle
         )
 }

@@ -16,6 +16,7 @@ use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Severity};
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join;
+use agentguard_plan::policy::secrets::clash;
 use agentguard_plan::policy::{KeyChange, MaskedPolicy, Policy, TrackedPolicy};
 use agentguard_pve::id::Vmid;
 
@@ -98,6 +99,13 @@ pub fn set_shared(
         !changes.iter().any(sets_profile),
         "--profile is for one container; name its VMID"
     );
+    for change in changes {
+        if let KeyChange::List("secrets", names) = change {
+            let names: Vec<_> = names.iter().filter_map(|name| name.parse().ok()).collect();
+            let secrets = pmxcfs::secrets().map(|store| store.without_values());
+            clash::check(&secrets.unwrap_or_default(), &names).map_err(cannot_edit)?;
+        }
+    }
     let target = SetTarget::Shared(profile.cloned());
     let change = |policy: &TrackedPolicy| policy.edit(|file| changed(file, profile, changes));
     let old = policy_store::read()?;

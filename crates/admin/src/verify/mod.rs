@@ -33,6 +33,7 @@ use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::secret::SecretHost;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
@@ -284,13 +285,24 @@ impl ProbeRun<'_> {
                 Id::NameUnusable,
                 format!("the container cannot use its secret for {}", probe.target),
             );
-            let fix = Fix::run_all(
-                "put the server's CA into /usr/local/share/ca-certificates on the node, and run",
-                [
-                    command!["update-ca-certificates"],
-                    command!["systemctl", "restart", format!("agentguard-proxy@{vmid}")],
-                ],
+            let is_target =
+                |host: &SecretHost| format!("{}:{}", host.name, host.port) == probe.target;
+            let mut secrets = self.plan.secrets.iter();
+            let secret = secrets.find(|secret| secret.hosts.iter().any(is_target));
+            let name = secret.map_or("NAME".into(), |secret| secret.name.to_string());
+            let mut fix = Fix::run(
+                "with the server's CA, or its self-signed certificate, in FILE",
+                command!["agentguard", "secret", "set", name, "--ca", "FILE"],
             );
+            if secret.is_none_or(|secret| secret.ca.is_none()) {
+                fix = fix.and(Fix::run_all(
+                    "or put the CA into /usr/local/share/ca-certificates on the node, and run",
+                    [
+                        command!["update-ca-certificates"],
+                        command!["systemctl", "restart", format!("agentguard-proxy@{vmid}")],
+                    ],
+                ));
+            }
             return Ok(vec![finding.because(&probe.detail).fix(fix)]);
         }
         let unanswered = || {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use agentguard_plan::model::secret::{Secret, SecretName};
 use agentguard_plan::policy::secrets::SecretOptions;
-use agentguard_proxy_protocol::{SupervisorAnswer, SupervisorMessage};
+use agentguard_proxy_protocol::{HostAccess, SupervisorAnswer, SupervisorMessage};
 use agentguard_sys::channel::MAX_MESSAGE;
 
 use crate::node::proxmox::secrets::SecretStore;
@@ -146,7 +146,10 @@ fn the_rules_for_the_most_repositories_fit_into_one_message() {
     assert!(
         serde_json::to_vec(&SupervisorMessage::Answer(
             0,
-            SupervisorAnswer::Grants(grants)
+            SupervisorAnswer::Grants(HostAccess {
+                grants,
+                allows_anonymous: false
+            })
         ))
         .unwrap()
         .len()

@@ -308,6 +308,13 @@ fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
             .fix(Fix::from(command!["agentguard", "secret", "set", name]).and(removal))
     };
     let mut findings: Vec<_> = policy.missing_secrets.iter().map(missing).collect();
+    if let Some(clash) = &policy.secret_clash {
+        let mut kept = policy.listed_secrets();
+        kept.retain(|name| *name != clash.second);
+        let message = format!("{clash}, so only {} is sent in those", clash.first);
+        let fix = fixes::set(vmid, ["--secrets", &join_commas(kept)]);
+        findings.push(Finding::warn(Id::SecretClash, message).fix(fix));
+    }
     if policy.egress == Egress::None && !policy.secrets.is_empty() {
         let finding = Finding::warn(
             Id::SecretsIdle,

@@ -110,6 +110,7 @@ pub enum Id {
     RoomMade,
     RuleWithoutEffect,
     Seccomp,
+    SecretClash,
     SecretsIdle,
     Service,
     ServiceDown,

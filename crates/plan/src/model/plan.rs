@@ -332,12 +332,25 @@ impl NetworkPlan {
 
     /// Returns whether the proxy may forward a connection to this name without terminating TLS.
     pub fn allows_passthrough(&self, name: &DnsName, port: u16) -> bool {
+        !self.has_secret_for(name) && self.allows_by_name(name, port)
+    }
+
+    /// Returns whether the container could reach a secret's host if it did not have the secret.
+    pub fn allows_without_secret(&self, host: &SecretHost) -> bool {
+        let Some(address) = host.address else {
+            return self.egress == Egress::Internet || self.allows_by_name(&host.name, host.port);
+        };
+        let service = Service::Port(Protocol::Tcp, host.port);
+        self.decide(address, service, &[]).is_allowed()
+            || (self.local_net_of(address).is_none() && self.allows_by_name(&host.name, host.port))
+    }
+
+    fn allows_by_name(&self, name: &DnsName, port: u16) -> bool {
         let is_usual = self.egress != Egress::Strict || WEB_PORTS.contains(&port);
         let allows = |domain: &Domain| {
             domain.matches(name) && domain.port().map_or(is_usual, |allowed| allowed == port)
         };
-        !self.has_secret_for(name)
-            && (self.egress == Egress::Learn || self.domains.iter().any(allows))
+        self.egress == Egress::Learn || self.domains.iter().any(allows)
     }
 
     pub fn domain_of(&self, name: &DnsName) -> Option<&Domain> {

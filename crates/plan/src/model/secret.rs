@@ -86,6 +86,9 @@ pub struct SecretRoute {
 pub struct Secret {
     pub routes: Vec<SecretRoute>,
     pub variables: Vec<String>,
+    /// The certificates, in PEM format, that replace the node's trusted CAs for these hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
 }
 
 pub type Secrets = BTreeMap<SecretName, Secret>;
@@ -96,6 +99,8 @@ pub struct PlannedSecret {
     pub name: SecretName,
     pub hosts: Vec<SecretHost>,
     pub variables: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
 }
 
 impl Secret {
@@ -121,6 +126,7 @@ impl Secret {
             name: name.clone(),
             hosts,
             variables: self.variables.clone(),
+            ca: self.ca.clone(),
         }
     }
 }

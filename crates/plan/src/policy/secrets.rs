@@ -2,8 +2,10 @@
 //! routes.
 
 mod builtin;
+pub mod clash;
 mod forge;
 pub mod migration;
+mod value;
 
 use std::net::Ipv4Addr;
 
@@ -11,6 +13,7 @@ use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
 use crate::model::secret::{Secret, SecretHost, SecretName, SecretRoute};
 use builtin::{MODEL_APIS, ModelApi, github_rules};
+pub use value::value;
 
 const MAX_ENTRIES: usize = 64;
 const MAX_TEXT: usize = 200;
@@ -89,15 +92,27 @@ fn header(text: &str) -> Result<(String, String), String> {
         .ok_or("write --header as 'Authorization: Bearer {}', with {} where the value goes".into())
 }
 
-fn repository(text: &str) -> Result<String, String> {
+/// Parses `--repo`. A first segment counts as a host only if it is one of `hosts`, because the name
+/// of a GitLab group may contain dots too.
+fn repository(text: &str, hosts: &[SecretHost]) -> Result<String, String> {
     let path = text
         .split_once("://")
         .and_then(|(_, rest)| rest.split_once('/'))
         .map_or(text, |(_, path)| path);
     let path = path.trim().trim_matches('/');
     let path = path.strip_suffix(".git").unwrap_or(path);
+    let is_host = |segment: &str| {
+        let name = segment
+            .split(':')
+            .next()
+            .unwrap_or(segment)
+            .to_ascii_lowercase();
+        hosts
+            .iter()
+            .any(|host| [&name, name.trim_start_matches("www.")].contains(&host.name.as_str()))
+    };
     let path = match path.split_once('/') {
-        Some((host, rest)) if host.contains('.') && rest.contains('/') && !text.contains("://") => {
+        Some((first, rest)) if is_host(first) && rest.contains('/') && !text.contains("://") => {
             rest
         }
         _ => path,
@@ -113,11 +128,15 @@ fn repository(text: &str) -> Result<String, String> {
 }
 
 impl SecretOptions {
-    fn git(&self) -> Result<GitAccess, String> {
+    fn git(&self, hosts: &[String]) -> Result<GitAccess, String> {
+        let hosts = hosts
+            .iter()
+            .map(|text| host(text, None))
+            .collect::<Result<Vec<_>, _>>()?;
         let mut repositories = self
             .repositories
             .iter()
-            .map(|text| repository(text))
+            .map(|text| repository(text, &hosts))
             .collect::<Result<Vec<_>, _>>()?;
         let is_limited = !repositories.is_empty() || !self.branches.is_empty();
         if repositories.is_empty() {
@@ -236,7 +255,7 @@ impl SecretOptions {
     }
 
     fn github(&self) -> Result<Vec<SecretRoute>, String> {
-        let mut git = self.git()?;
+        let mut git = self.git(&to_strings(&["github.com"]))?;
         if git
             .repositories
             .iter()
@@ -269,7 +288,10 @@ impl SecretOptions {
                 );
             }
         };
-        let git = self.is_for_git().then(|| self.git()).transpose()?;
+        let git = self
+            .is_for_git()
+            .then(|| self.git(&self.hosts))
+            .transpose()?;
         let rules = match &git {
             Some(git) => self.extra_git_rules(git)?,
             None => self.rules(&["/*"])?,
@@ -342,29 +364,11 @@ impl SecretOptions {
                     .into(),
             );
         }
-        Ok(Secret { routes, variables })
-    }
-}
-
-/// Validates a secret's value, and strips surrounding whitespace and any byte order mark. Errors
-/// never quote the value.
-pub fn value(text: &str) -> Result<&str, &'static str> {
-    let text = text.trim_start_matches('\u{feff}').trim();
-    let is_assignment = text.split_once('=').is_some_and(|(name, rest)| {
-        name.contains('_')
-            && name.bytes().all(|b| b.is_ascii_uppercase() || b == b'_')
-            && !rest.trim_matches('=').is_empty()
-    });
-    if text.is_empty() {
-        Err("the value is empty")
-    } else if text.lines().count() > 1 {
-        Err("the value has several lines; give only the key")
-    } else if is_assignment || text.contains(' ') || text.starts_with(['"', '\'']) {
-        Err("give only the key itself, without quotes, blanks, `Bearer` or a variable's name")
-    } else if !text.bytes().all(|b| b.is_ascii_graphic()) {
-        Err("the value has characters that no HTTP header can carry; a file must be in UTF-8")
-    } else {
-        Ok(text)
+        Ok(Secret {
+            routes,
+            variables,
+            ca: None,
+        })
     }
 }
 
@@ -373,32 +377,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_value_is_trimmed_and_validated() {
-        for text in ["made-up==", "made-up==\r\n", "\u{feff} made-up==\n\n"] {
-            assert_eq!(value(text), Ok("made-up=="));
-        }
-        for text in [
-            "",
-            "a\nb",
-            "MY_KEY=abc",
-            "export A=b",
-            "Bearer abc",
-            "\"abc\"",
-            "a\0b\0",
-            "ab\u{200b}",
-        ] {
-            assert!(value(text).is_err(), "{text:?}");
-        }
-    }
-
-    #[test]
     fn a_repository_is_accepted_as_a_path_or_url() {
+        let hosts = [host("github.com", None).unwrap()];
+        for text in ["my.group/app", "my.group/sub.group/app.js"] {
+            assert_eq!(repository(text, &hosts).unwrap(), text);
+            assert_eq!(
+                repository(&format!("github.com/{text}"), &hosts).unwrap(),
+                text
+            );
+        }
         for text in [
             "me/app",
+            "www.GitHub.com:443/me/app",
             "github.com/me/app",
             "https://github.com/me/app.git/",
         ] {
-            assert_eq!(repository(text).unwrap(), "me/app");
+            assert_eq!(repository(text, &hosts).unwrap(), "me/app");
         }
         let page = SecretOptions {
             repositories: to_strings(&["https://github.com/me/app/tree/main"]),

@@ -21,6 +21,7 @@ use crate::model::net::Net;
 use crate::model::plan::Egress;
 use crate::model::profile::ProfileName;
 use crate::model::secret::{PlannedSecret, SecretName, Secrets};
+use crate::policy::secrets::clash::{self, SecretClash};
 
 /// The maximum number of names in one `domains` list after its presets are expanded.
 pub const MAX_DOMAINS: usize = 2048;
@@ -155,6 +156,7 @@ pub struct EffectivePolicy {
     pub secrets: Vec<PlannedSecret>,
     /// The secrets that the policy lists but that have not been set.
     pub missing_secrets: Vec<SecretName>,
+    pub secret_clash: Option<SecretClash>,
     pub inbound: Vec<Inbound>,
     /// The allowed resolvers. `None` means that they are discovered automatically.
     pub dns: Option<Vec<Ipv4Addr>>,
@@ -446,6 +448,7 @@ impl Policy {
                 .filter(|name| !self.secrets.contains_key(name))
                 .cloned()
                 .collect(),
+            secret_clash: clash::find(&self.secrets, &granted),
             profile: all.profile.or(inherited.cloned()),
             egress: all.egress.unwrap_or_default(),
             rejects: all.rejects.unwrap_or_default(),

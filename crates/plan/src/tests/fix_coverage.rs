@@ -101,6 +101,7 @@ fn coverage(id: Id) -> Coverage {
         // The fix needs ZFS on two nodes; the scenario proxmox/replication checks its text.
         Id::Replication => Coverage::NotRun,
         Id::NoSecret | Id::SecretsIdle => Coverage::Scenario("secrets"),
+        Id::SecretClash => Coverage::Scenario("secrets-servers"),
         Id::NoInterlock => Coverage::Scenario("flush-changes"),
         Id::PolicyTruncated => Coverage::Scenario("truncated-policy"),
         Id::OldBase => Coverage::Scenario("clone"),

@@ -4,6 +4,8 @@
 //! The proxy parses the guest's traffic and runs unprivileged. The supervisor authorizes and opens
 //! every upstream connection.
 
+pub mod subscription;
+
 use std::net::{IpAddr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
@@ -89,7 +91,24 @@ pub enum SupervisorAnswer {
         why: String,
         has_secret: bool,
     },
-    Grants(Vec<Grant>),
+    Grants(HostAccess),
+}
+
+/// What a container may send to a host that has a secret.
+#[derive(Default, Serialize, Deserialize)]
+pub struct HostAccess {
+    pub grants: Vec<Grant>,
+    /// Whether the policy would allow the host without the secret.
+    pub allows_anonymous: bool,
+}
+
+/// The certificates that replace the node's trusted CAs for some servers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PrivateCa {
+    /// The name and port of each server.
+    pub servers: Vec<(String, u16)>,
+    /// The certificates, in PEM format.
+    pub certificates: String,
 }
 
 /// The configuration that the supervisor sends to the proxy.
@@ -99,6 +118,7 @@ pub struct ProxySetup {
     pub authority_key: Option<String>,
     /// The names that have a secret.
     pub names: Vec<String>,
+    pub private_cas: Vec<PrivateCa>,
     /// Whether every connection must name its host.
     pub checks_names: bool,
     /// Whether requests to the model APIs are inspected for the hosts that they name.
@@ -150,6 +170,9 @@ pub struct LoggedRequest {
     /// Whether the proxy added the secret. The request may have failed after that.
     #[serde(default)]
     pub used_secret: bool,
+    /// Whether the proxy forwarded the request without credentials, because no secret applied.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub anonymous: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens: Option<Tokens>,
 }

@@ -26,7 +26,7 @@ impl Default for MemoryBudget {
 
 pub fn too_large() -> ErrorResponse {
     let why = format!(
-        "under an allowlist, a request may have at most {} MiB",
+        "an inspected request may have at most {} MiB",
         MAX_BODY >> 20
     );
     ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, why)

@@ -6,11 +6,11 @@
 //! or not at all.
 
 pub(crate) mod buffer;
-mod cursor;
+pub(crate) mod cursor;
 pub(crate) mod fields;
 pub(crate) mod frames;
 pub(crate) mod hosts;
-mod multipart;
+pub(crate) mod multipart;
 pub(crate) mod payload;
 pub(crate) mod provider;
 pub(crate) mod websocket;
@@ -52,6 +52,34 @@ fn too_slow() -> ErrorResponse {
     ErrorResponse::new(StatusCode::REQUEST_TIMEOUT, why)
 }
 
+/// Reads a whole body into memory.
+pub async fn receive(body: &mut Incoming, memory: &MemoryBudget) -> Result<Bytes, ErrorResponse> {
+    let read = async {
+        let mut buffer = Buffer::new(memory);
+        buffer.reserve(body.size_hint().lower())?;
+        while let Some(frame) = body.frame().await {
+            let frame =
+                frame.map_err(|_| ErrorResponse::bad_gateway("the request was cut short"))?;
+            buffer.append(
+                frame
+                    .data_ref()
+                    .ok_or(ErrorResponse::forbidden("a request must not have trailers"))?,
+            )?;
+        }
+        Ok(buffer.into_bytes())
+    };
+    timeout(RECEIVE_TIMEOUT, read)
+        .await
+        .map_err(|_| too_slow())?
+}
+
+/// Discards the rest of a refused request, because many clients read no response until they have
+/// sent the whole body.
+pub async fn drain(body: &mut Incoming) {
+    let discard = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = timeout(DRAIN_TIMEOUT, discard).await;
+}
+
 impl Inspector {
     async fn check_hosts(&self, hosts: Hosts) -> Result<(), ErrorResponse> {
         if hosts.is_empty() {
@@ -68,27 +96,11 @@ impl Inspector {
         }
     }
 
-    async fn receive(&self, body: &mut Incoming) -> Result<Bytes, ErrorResponse> {
-        let mut buffer = Buffer::new(&self.memory);
-        buffer.reserve(body.size_hint().lower())?;
-        while let Some(frame) = body.frame().await {
-            let frame =
-                frame.map_err(|_| ErrorResponse::bad_gateway("the request was cut short"))?;
-            buffer.append(
-                frame
-                    .data_ref()
-                    .ok_or(ErrorResponse::forbidden("a request must not have trailers"))?,
-            )?;
-        }
-        Ok(buffer.into_bytes())
-    }
-
     async fn check_body(&self, request: &mut Request<Incoming>) -> Result<Bytes, ErrorResponse> {
         self.provider
             .check_uri(request.uri())
             .map_err(ErrorResponse::forbidden)?;
-        let body = timeout(RECEIVE_TIMEOUT, self.receive(request.body_mut())).await;
-        let body = body.map_err(|_| too_slow())??;
+        let body = receive(request.body_mut(), &self.memory).await?;
         self.check_hosts(payload::named_hosts(
             self.provider,
             request.headers(),
@@ -98,22 +110,19 @@ impl Inspector {
         Ok(body)
     }
 
-    /// Returns the request with the same body, or a refusal in the API's own error format.
+    /// Returns the request with the same body, or a refusal.
     pub async fn check(
         &self,
         mut request: Request<Incoming>,
     ) -> Result<Request<ProxyBody>, ErrorResponse> {
         if self.provider.is_exempt(request.uri(), request.headers()) {
-            return Ok(request.map(|body| ProxyBody::new(Bytes::new(), Some(body))));
+            return Ok(request.map(ProxyBody::streamed));
         }
         match self.check_body(&mut request).await {
             Ok(body) => Ok(request.map(|_| ProxyBody::new(body, None))),
             Err(refusal) => {
-                // Many clients read no response until they have sent the whole body.
-                let drain = async { while let Some(Ok(_)) = request.body_mut().frame().await {} };
-                let _ = timeout(DRAIN_TIMEOUT, drain).await;
-                let error = self.provider.error(&refusal).to_string();
-                Err(refusal.with_body("application/json", error.into()))
+                drain(request.body_mut()).await;
+                Err(refusal)
             }
         }
     }

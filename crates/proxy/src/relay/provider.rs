@@ -5,6 +5,7 @@ use hyper::{StatusCode, Uri};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
+use crate::path;
 use crate::refusal::ErrorResponse;
 
 const GEMINI_FILES: &str = "https://generativelanguage.googleapis.com/v1beta/";
@@ -67,9 +68,10 @@ impl Provider {
     }
 
     pub fn check_uri(self, uri: &Uri) -> Result<(), &'static str> {
+        let paths = path::interpretations(uri.path()).unwrap_or_default();
         // The id of an upload session is a credential in itself, and anyone can start such a
         // session.
-        if self == Self::Gemini && uri.path().starts_with("/upload/") {
+        if self == Self::Gemini && paths.iter().any(|path| path.starts_with("/upload/")) {
             return Err(
                 "an upload could go to another account, so the allowlist does not permit it; \
                         send the file inline",
@@ -80,13 +82,9 @@ impl Provider {
             let name = normalize(&percent_decode_str(name).decode_utf8_lossy());
             name.is_empty() || GEMINI_PARAMETERS.contains(&name.as_str())
         };
-        if self == Self::Gemini
-            && !uri
-                .query()
-                .unwrap_or_default()
-                .split(['&', ';'])
-                .all(is_harmless)
-        {
+        let mut pairs = uri.query().unwrap_or_default().split(['&', ';']);
+        let has_encoded_query = paths.iter().any(|path| path.contains('?'));
+        if self == Self::Gemini && (has_encoded_query || !pairs.all(is_harmless)) {
             return Err(
                 "under an allowlist, the fields of a request must be in its body, not in its query",
             );

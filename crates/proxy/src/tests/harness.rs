@@ -21,7 +21,8 @@ use crate::connection::{self, ProxyConfig};
 use crate::supervisor::{SupervisorClient, as_io};
 use crate::tls::{CertificateAuthority, ClientConfigs};
 use agentguard_proxy_protocol::{
-    self, Grant, ProxyMessage, ProxyQuery, RequestRule, SupervisorAnswer, SupervisorMessage,
+    self, Grant, HostAccess, ProxyMessage, ProxyQuery, RequestRule, SupervisorAnswer,
+    SupervisorMessage,
 };
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 
@@ -33,6 +34,9 @@ pub const KEY: &str = "made-up-key";
 #[derive(Default)]
 pub struct SupervisorState {
     pub is_revoked: bool,
+    /// Replaces the default grant, which applies to every request.
+    pub grants: Option<Vec<Grant>>,
+    pub allows_anonymous: bool,
     pub log: Vec<agentguard_proxy_protocol::LoggedRequest>,
 }
 
@@ -44,22 +48,32 @@ pub struct Proxy {
     server: TcpListener,
 }
 
+pub fn grant(header: &str, value: &str, path: &str) -> Grant {
+    Grant {
+        secret: "openai".into(),
+        header: header.into(),
+        value: value.into(),
+        rules: vec![RequestRule {
+            methods: Vec::new(),
+            path: path.into(),
+        }],
+        git: None,
+    }
+}
+
 fn answer(question: &ProxyQuery, state: &SupervisorState) -> SupervisorAnswer {
     match question {
         _ if state.is_revoked => SupervisorAnswer::Refused("revoked".into()),
         ProxyQuery::Connect(target) | ProxyQuery::Check(target) => SupervisorAnswer::Allowed {
             has_secret: target.name.as_deref() == Some(API),
         },
-        ProxyQuery::Grants(_) => SupervisorAnswer::Grants(vec![Grant {
-            secret: "openai".into(),
-            header: "authorization".into(),
-            value: KEY.into(),
-            rules: vec![RequestRule {
-                methods: Vec::new(),
-                path: "/*".into(),
-            }],
-            git: None,
-        }]),
+        ProxyQuery::Grants(_) => SupervisorAnswer::Grants(HostAccess {
+            grants: state
+                .grants
+                .clone()
+                .unwrap_or(vec![grant("authorization", KEY, "/*")]),
+            allows_anonymous: state.allows_anonymous,
+        }),
         ProxyQuery::Relay(hosts) if hosts == &["allowed.example:443"] => {
             SupervisorAnswer::Allowed { has_secret: false }
         }
@@ -108,6 +122,7 @@ fn shared(supervisor: Arc<SupervisorClient>, has_allowlist: bool) -> Arc<ProxyCo
     Arc::new(ProxyConfig {
         supervisor,
         clients,
+        private_cas: Vec::new(),
         authority,
         checks_names: false,
         has_allowlist,

@@ -199,6 +199,7 @@ mod tests {
             name: "api".parse().unwrap(),
             hosts,
             variables: Vec::new(),
+            ca: None,
         }];
         NetworkPlan {
             secrets,
@@ -285,6 +286,56 @@ mod tests {
                 .reason
                 .contains("--gateway")
         );
+    }
+
+    #[test]
+    fn a_secret_opens_no_host_for_requests_without_credentials() {
+        let lan = Some([192, 168, 1, 20].into());
+        for (settings, port, address, expected) in [
+            ("egress = 'internet'", 443, None, true),
+            ("egress = 'learn'", 443, None, true),
+            ("egress = 'strict'", 443, None, false),
+            ("egress = 'allowlist'", 443, None, false),
+            (
+                "egress = 'strict'",
+                443,
+                Some([203, 0, 113, 1].into()),
+                false,
+            ),
+            (
+                "egress = 'strict'\ndomains = ['api.example']",
+                443,
+                None,
+                true,
+            ),
+            (
+                "egress = 'strict'\ndomains = ['api.example']",
+                3000,
+                None,
+                false,
+            ),
+            (
+                "egress = 'strict'\ndomains = ['api.example']",
+                443,
+                lan,
+                false,
+            ),
+            ("egress = 'internet'", 443, lan, false),
+            ("allow = ['192.168.1.20:443']", 443, lan, true),
+            ("allow = ['192.168.1.20:443']", 3000, lan, false),
+        ] {
+            let host = SecretHost {
+                name: "api.example".parse().unwrap(),
+                port,
+                address,
+            };
+            let plan = plan(STATIC, &format!("[defaults]\n{settings}"));
+            assert_eq!(
+                plan.allows_without_secret(&host),
+                expected,
+                "{settings} {host}"
+            );
+        }
     }
 
     #[test]

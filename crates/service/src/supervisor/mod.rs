@@ -31,7 +31,8 @@ use agentguard_guestfs::placeholders::update_guest;
 use agentguard_guestfs::trust::TrustConfig;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_proxy_protocol::{
-    MAX_CONNECTIONS, ProxyMessage, ProxyQuery, ProxySetup, SupervisorAnswer, SupervisorMessage,
+    MAX_CONNECTIONS, PrivateCa, ProxyMessage, ProxyQuery, ProxySetup, SupervisorAnswer,
+    SupervisorMessage,
 };
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
@@ -141,6 +142,21 @@ impl Supervisor {
         names.into_iter().collect()
     }
 
+    fn private_cas(&self) -> Vec<PrivateCa> {
+        let secrets = self.guest.plan.secrets.iter();
+        secrets
+            .filter_map(|secret| {
+                let hosts = secret.hosts.iter();
+                Some(PrivateCa {
+                    certificates: secret.ca.clone()?,
+                    servers: hosts
+                        .map(|host| (host.name.to_string(), host.port))
+                        .collect(),
+                })
+            })
+            .collect()
+    }
+
     /// Returns the certificate to install in the guest. The old one is kept while its names are
     /// unchanged, because a new file would look like a change made by the agent.
     fn stable_certificate(&mut self, new: Option<String>) -> Option<String> {
@@ -163,6 +179,7 @@ impl Supervisor {
         let setup = ProxySetup {
             authority_key: proxy::ca_key(self.vmid, self.guest.init),
             names: self.secret_host_names(),
+            private_cas: self.private_cas(),
             checks_names: self.guest.plan.egress.is_by_name(),
             has_allowlist: self.guest.plan.egress.is_allowlist(),
         };

@@ -23,7 +23,7 @@ use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::secret::PlannedSecret;
 use agentguard_plan::model::text::join;
 use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
-use agentguard_proxy_protocol::{Grant, ProxyQuery, ProxyTarget, SupervisorAnswer};
+use agentguard_proxy_protocol::{Grant, HostAccess, ProxyQuery, ProxyTarget, SupervisorAnswer};
 use agentguard_sys::clock;
 
 use super::destinations::{RouteDecision, RouteRefusal, decide_route, may_reach};
@@ -226,6 +226,16 @@ impl QueryHandler {
             why: "the node cannot read the secrets".into(),
             has_secret: true,
         };
+        let allows_anonymous = plan
+            .secret_hosts()
+            .find(|host| host.name == *name && host.port == port)
+            .is_some_and(|host| plan.allows_without_secret(host));
+        let answer = |grants| {
+            SupervisorAnswer::Grants(HostAccess {
+                grants,
+                allows_anonymous,
+            })
+        };
         let Ok(file) = pmxcfs::read(SECRETS_FILE) else {
             return unreadable();
         };
@@ -239,23 +249,23 @@ impl QueryHandler {
             .as_ref()
             .filter(|(last_inputs, _)| *last_inputs == inputs)
         {
-            return SupervisorAnswer::Grants(grants.clone());
+            return answer(grants.clone());
         }
         let Ok(store) = SecretStore::parse(inputs.file.as_deref()) else {
             return unreadable();
         };
-        // A secret whose hosts have changed is withheld until the plan has been updated.
+        // A secret whose hosts or CA have changed is withheld until the plan has been updated.
         let current = store.without_values();
         let unchanged = plan.secrets.iter().filter(|planned| {
-            current
-                .get(&planned.name)
-                .is_some_and(|stored| stored.planned(&planned.name).hosts == planned.hosts)
+            current.get(&planned.name).is_some_and(|stored| {
+                stored.planned(&planned.name).hosts == planned.hosts && stored.ca == planned.ca
+            })
         });
         let grants: Vec<_> = unchanged
             .flat_map(|secret| store.grants(&secret.name, name, port))
             .collect();
         *last = Some((inputs, grants.clone()));
-        SupervisorAnswer::Grants(grants)
+        answer(grants)
     }
 
     pub fn answer(
@@ -314,7 +324,7 @@ impl QueryHandler {
             (ProxyQuery::Grants(_), RouteDecision::WithSecret(name, _)) => {
                 (self.grants(plan, name, original.port()), None)
             }
-            (ProxyQuery::Grants(_), _) => (SupervisorAnswer::Grants(Vec::new()), None),
+            (ProxyQuery::Grants(_), _) => (SupervisorAnswer::Grants(HostAccess::default()), None),
             (ProxyQuery::Connect(_), _) => match self.connect(guest, &decision, *original) {
                 Ok(socket) => (SupervisorAnswer::Allowed { has_secret }, Some(socket)),
                 Err(error) => {

@@ -72,6 +72,7 @@ mod tests {
             name: "api".parse().unwrap(),
             hosts,
             variables: Vec::new(),
+            ca: None,
         }];
         let plan = plan(
             STATIC,

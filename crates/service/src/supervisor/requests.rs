@@ -8,7 +8,7 @@ use agentguard_proxy_protocol::LoggedRequest;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
-/// The rate limit for logging requests that used a secret. It is higher than the rate at which
+/// The rate limit for logging requests that were forwarded. It is higher than the rate at which
 /// secrets are granted, so only a misbehaving proxy can reach it, even in a burst.
 const SERVED_LOG_RATE: Rate = Rate {
     cost: 5,
@@ -38,7 +38,7 @@ impl RequestLog {
         totals.requests += 1;
         totals.refused += u64::from(request.is_denied());
         let now = clock::uptime_ms();
-        let is_within_limit = if request.used_secret {
+        let is_within_limit = if request.used_secret || request.anonymous {
             self.served.try_take(SERVED_LOG_RATE, now)
         } else {
             self.refused.try_take(REFUSED_LOG_RATE, now)
