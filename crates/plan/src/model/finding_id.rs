@@ -111,6 +111,7 @@ pub enum Id {
     RoomMade,
     RuleWithoutEffect,
     Seccomp,
+    SecretClash,
     SecretsIdle,
     Service,
     ServiceDown,
