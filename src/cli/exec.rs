@@ -70,6 +70,7 @@ impl LoginArgs {
         );
         Ok(GuestCommand {
             user: self.user.clone(),
+            skips_profile: false,
             directory: self
                 .workdir
                 .as_deref()

@@ -10,6 +10,8 @@ create 101 --net0 name=eth0,bridge=vmbr0,ip=dhcp
 exits 125 agentguard exec 101 -- true
 says 'not guarded'
 guard 101
+# Proxmox adds this line to LXC's config by itself.
+[ "$NODE_KIND" = proxmox ] || echo 'lxc.environment = TERM=linux' >/usr/share/lxc/config/common.conf.d/02-term.conf
 exits 125 agentguard exec ct101 -- true
 says 'not running.*pct start 101'
 exits 125 agentguard exec nonesuch -- true
@@ -32,6 +34,32 @@ exits 125 agentguard exec 101 --user nonesuch -- true
 says 'no user nonesuch'
 ok agentguard exec 101 -u root -w /etc pwd
 same "its directory" "$out" /etc
+
+step "A profile changes only the command's variables and limits"
+profile() { ok sh -c 'echo "$0" | agentguard exec 101 -u root -- tee /home/agent/.profile' "$1"; }
+profile 'echo banner; echo warning >&2; read -r answer; cd /tmp; set -- other; sleep 1000 &
+    PATH=$HOME/.nvm/bin:$PATH; export KEY=profile LINES_2="one
+two"; unset FROM_FILE; umask 027'
+ok sh -c 'echo input | agentguard exec 101 -w /etc --env KEY=given -- \
+    sh -c "cat; pwd; umask; echo \$PWD \${PATH%%:*} \$KEY \$LINES_2 \${FROM_FILE-unset}"'
+same "its output" "$out" $'input\n/etc\n0027\n/etc /home/agent/.nvm/bin given one two unset'
+ok sh -c 'echo pwd | agentguard exec 101'
+same "the output of a piped script" "$out" /home/agent
+for ending in 'exit 0' 'exec bash' 'if'; do
+    profile "$ending"
+    exits 3 agentguard exec 101 -- sh -c 'echo $FROM_FILE; exit 3'
+    same "its output after '$ending' in the profile" "$out" 'two words'
+done
+profile ''
+
+step "TERM is the caller's, or one that the guest knows"
+in_guest 101 'mkdir -p /usr/share/terminfo/x /etc/terminfo/t; touch /usr/share/terminfo/x/xterm-256color /etc/terminfo/t/tmux'
+for pair in tmux:tmux xterm-kitty:xterm-256color :dumb; do
+    ok env "TERM=${pair%:*}" script --quiet --return --command 'agentguard exec 101 -- sh -c "echo type=\$TERM."' /dev/null
+    says "type=${pair#*:}\."
+done
+ok env TERM=xterm-kitty agentguard exec 101 --env TERM -- sh -c 'echo $TERM'
+same "TERM from --env" "$out" xterm-kitty
 
 step "Arguments, streams and the exit status are passed unchanged"
 ok agentguard exec 101 -- printf '[%s]' 'a b' '' '$HOME' --json "it's"

@@ -74,14 +74,17 @@ before=$(leases)
 for _ in 1 2; do ok agentguard run 120 -- true; done
 same "the router's leases" "$(leases)" "$before"
 
-step "An input below /tmp waits until the guest has mounted it"
+step "A run waits until the guest has mounted /tmp and started its services"
 guest_root=$(echo /srv/pool/images/120/*.subvol)
 echo 'tmpfs /tmp tmpfs x-systemd.requires=slow.service' >>"$guest_root/etc/fstab"
 printf '[Unit]\nDefaultDependencies=no\n[Service]\nType=oneshot\nExecStart=/bin/sleep 6\n' >"$guest_root/etc/systemd/system/slow.service"
+printf '[Service]\nType=oneshot\nExecStart=/bin/sh -c "sleep 4; touch /run/database"\n' >"$guest_root/etc/systemd/system/database.service"
+ln -s ../database.service "$guest_root/etc/systemd/system/multi-user.target.wants/"
 new_base 120
 mkdir /root/app
-ok agentguard run 120 --copy /root/app:/tmp/app -- stat --file-system --format %T .
-says '^tmpfs$'
+ok agentguard run 120 --copy /root/app:/tmp/app -- sh -c 'stat --file-system --format %T .; ls /run/database'
+says '^tmpfs$' '^/run/database$'
+omits 'not finished booting'
 ok agentguard destroy 120 --yes
 
 step "A killed run's lease is reused too"

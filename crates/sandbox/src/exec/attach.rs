@@ -28,6 +28,7 @@ use agentguard_sys::{files, poll, run};
 use crate::run::output::{OutputStream, Recorder};
 
 const LOGIN: &str = include_str!("login.sh");
+const COMMAND: &str = include_str!("command.sh");
 /// The maximum capacity of a pipe, and so the most output that can remain after the command exits.
 const MAX_REMAINING_OUTPUT: usize = 1 << 20;
 
@@ -41,6 +42,8 @@ pub struct GuestCommand {
     pub environment: Vec<(String, OsString)>,
     /// The program and its arguments. If empty, the user's login shell is started.
     pub argv: Vec<OsString>,
+    /// Whether to run the program without the variables that the user's profile sets.
+    pub skips_profile: bool,
 }
 
 pub type Sink = Box<dyn Write + Send>;
@@ -201,18 +204,11 @@ impl AttachedCommand {
         if !has_terminal {
             command.arg("lxc-attach");
         }
-        command.env_remove("LC_ALL").envs(
-            std::env::var_os("TERM")
-                .filter(|_| has_terminal)
-                .map(|it| ("TERM", it)),
-        );
-        command.args([
-            "--name",
-            &vmid.to_string(),
-            "--clear-env",
-            "--keep-var",
-            "TERM",
-        ]);
+        command.env_remove("LC_ALL");
+        command.args(["--name", &vmid.to_string(), "--clear-env"]);
+        // `--keep-var TERM` would have no effect, because Proxmox sets TERM in `lxc.environment`.
+        let terminal_type =
+            std::env::var_os("TERM").filter(|_| matches!(streams, Streams::Forwarded(_)));
         let mut terminal_log = None;
         if has_terminal && recorder.is_some() {
             let pipe = terminal_log.insert(output_to(Box::new(io::sink()), OutputStream::Stdout)?);
@@ -225,21 +221,24 @@ impl AttachedCommand {
         // Pass the variables through the environment, because every user on the node can read
         // arguments. Use temporary names, because a variable such as LD_PRELOAD would take effect
         // on the node.
-        let mut script = String::from("export_given() {\n:\n");
+        let mut exports = String::new();
+        let mut unsets = String::new();
         for (number, (name, value)) in job.environment.iter().enumerate() {
             let carrier = format!("AGENTGUARD_{number}");
             command.env(&carrier, value).args(["--keep-var", &carrier]);
-            script += &format!("export {name}=\"${carrier}\"; unset {carrier}\n");
+            exports += &format!("export {name}=\"${carrier}\"; ");
+            unsets += &format!("unset {carrier}; ");
         }
+        let script = format!(
+            "export_given() {{ {exports}:; }}\nunset_carriers() {{ {unsets}:; }}\n\
+             agentguard_reads_profile={}\n{COMMAND}",
+            !job.skips_profile
+        );
 
-        command.args([
-            "--",
-            "/bin/sh",
-            "-c",
-            &(script + "}\n" + LOGIN),
-            "agentguard",
-        ]);
+        command.args(["--", "/bin/sh", "-c", LOGIN, "agentguard"]);
         command
+            .arg(script)
+            .arg(terminal_type.unwrap_or_default())
             .arg(job.user.as_deref().unwrap_or_default())
             .arg(job.directory.as_deref().unwrap_or_default());
         command.args(&job.argv);

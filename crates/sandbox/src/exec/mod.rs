@@ -1,6 +1,7 @@
 //! The `exec` command, and the command supervision that `run` and `create` share with it.
 
 pub mod attach;
+pub mod boot;
 
 use std::time::{Duration, Instant};
 

@@ -45,10 +45,9 @@ use crate::copies::followers;
 use crate::copies::make::{ContainerCopy, CopyOptions, CopyPurpose};
 use crate::copies::method::hostname;
 use crate::copies::store::CopyClaim;
-use crate::exec::attach::{GuestCommand, PendingOutput, Streams};
-use crate::exec::{
-    BOOT_TIMEOUT, CommandOutcome, Supervision, await_online, running_init, supervise,
-};
+use crate::exec::attach::PendingOutput;
+use crate::exec::boot::{BootOutcome, SERVICES_TIMEOUT, await_boot, await_script};
+use crate::exec::{BOOT_TIMEOUT, await_online, running_init};
 
 /// Fails if an output path already exists, unless it is an empty directory.
 pub fn require_unused(path: &Path) -> Result<()> {
@@ -230,28 +229,26 @@ fn adopt(job: &mut RunJob, copy: &ContainerCopy) -> Result<()> {
     copy.claim.delete_record()
 }
 
-/// Waits until systemd has mounted and emptied `/tmp`. The network may be up before that.
-fn await_early_boot(job: &RunJob, signals: &mut Signals) -> Result<()> {
-    let script = "while [ -d /run/systemd/system ] && ! systemctl is-active --quiet sysinit.target; do sleep 0.1; done";
-    let words = ["sh", "-c", script].map(Into::into).into();
-    let command = GuestCommand {
-        user: Some("0".into()),
-        argv: words,
-        ..GuestCommand::default()
-    };
-    let id = job.record.copy_id();
-    let supervision = Supervision {
-        id,
-        limit: Some(BOOT_TIMEOUT),
-        kill_after_grace: true,
-        on_poll: None,
-    };
-    let streams = Streams::Scripted(Vec::new(), Box::new(std::io::sink()));
-    let (ending, _) = supervise(job.vmid()?, &command, streams, signals, supervision)?;
-    ensure!(
-        ending == CommandOutcome::Exited(0),
-        "the guest was interrupted, or did not reach sysinit.target within a minute"
-    );
+/// Waits for the copy to boot. A guest whose boot never finishes is still usable, so the run then
+/// continues, provided that its inputs and outputs are not in a directory that may yet be emptied.
+fn await_services(job: &mut RunJob, options: &RunOptions, signals: &mut Signals) -> Result<()> {
+    let (vmid, id) = (job.vmid()?, job.record.copy_id());
+    if await_boot(vmid, id, signals)? == BootOutcome::Finished {
+        return Ok(());
+    }
+    let mut mappings = options.inputs.iter().chain(&options.outputs);
+    if mappings.any(|mapping| is_volatile(&mapping.guest)) {
+        let script = "while [ -d /run/systemd/system ] && ! systemctl is-active --quiet sysinit.target; do sleep 0.1; done";
+        ensure!(
+            await_script(vmid, id, script, BOOT_TIMEOUT, signals)? == BootOutcome::Finished,
+            "the guest did not reach sysinit.target, so it has not prepared /tmp and /run"
+        );
+    }
+    job.report.notes.push(format!(
+        "the command was started although the guest had not finished booting after {} s; \
+         in a guest with systemd, `systemctl list-jobs` shows what the boot waits for",
+        SERVICES_TIMEOUT.as_secs()
+    ));
     Ok(())
 }
 
@@ -367,19 +364,12 @@ impl RunSession<'_> {
         steps.run_bare("wait for the network", || {
             await_online(job.copy()?.vmid, signals)
         })?;
-        if options
-            .inputs
-            .iter()
-            .chain(&options.outputs)
-            .any(|mapping| is_volatile(&mapping.guest))
-        {
-            steps.run_bare("wait for the file systems", || {
-                await_early_boot(job, signals)
-            })?;
-        }
         if !options.allow.is_empty() {
             allow::allow(steps, job.copy()?.vmid, &options.allow)?;
         }
+        steps.run_bare("wait for the guest to boot", || {
+            await_services(job, options, signals)
+        })?;
         let view = View::inside(running_init(vmid)?, &job.copy()?.config.current)?;
         for input in &options.inputs {
             job.copy()?;
