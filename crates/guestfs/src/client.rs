@@ -142,3 +142,8 @@ pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<()> {
 pub fn install_trust(tree: &Tree, job: TrustConfig) -> Result<()> {
     Worker::start(tree, WorkerJob::InstallTrust(job))?.finish()
 }
+
+/// Describes each of a guest's trust settings that lacks the proxy's CA certificate.
+pub fn check_trust(tree: &Tree, certificate: String) -> Result<Vec<String>> {
+    Worker::start(tree, WorkerJob::CheckTrust(certificate))?.finish()
+}

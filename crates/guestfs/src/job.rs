@@ -51,6 +51,8 @@ pub enum WorkerJob {
     ResetIdentity,
     /// Installs or removes the proxy's CA certificate and the secret placeholders.
     InstallTrust(TrustConfig),
+    /// Describes the trust settings that lack this CA certificate.
+    CheckTrust(String),
 }
 
 /// The request passed to a worker as its only argument.

@@ -123,6 +123,7 @@ fn work(request: &str) -> Result<Value> {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))
         }
         WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
+        WorkerJob::CheckTrust(certificate) => json!(trust::check(&certificate)?),
         WorkerJob::ResetIdentity => json!(identity::reset_identity(&serde_json::from_reader(
             std::io::BufReader::new(socket)
         )?)?),

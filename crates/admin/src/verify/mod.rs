@@ -6,6 +6,7 @@ pub(crate) mod diagnose;
 mod prober;
 mod survey;
 mod targets;
+mod trust;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::thread;
@@ -416,8 +417,12 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
         })?;
     }
     let run = probe(&node, &container, init, targets)?;
+    let mut findings = run.causes()?;
+    if run.not_confined().is_none() {
+        findings.extend(trust::fault(vmid, init));
+    }
     let verification = Verification {
-        findings: run.causes()?,
+        findings,
         probes: run.probes,
     };
     if container.is_guarded() {

@@ -15,6 +15,9 @@ use super::log::journal;
 /// system's bundle.
 pub const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
 
+/// The directory in the guest for the other files that agentguard generates for a secret.
+pub const DIRECTORY: &str = "/etc/agentguard-proxy";
+
 /// The timeout for the child process. It is longer than the child's own timeout for writing to the
 /// guest.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +28,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// The main binary does the work, so that the hookscript does not link the code that accesses guest
 /// files. A failure is only logged, because a placeholder grants nothing.
 pub fn remove_stale(vmid: Vmid, init: Init) {
-    if !Dir::open(init.proc_file("root")).is_ok_and(|root| root.has_beneath(CERTIFICATE)) {
+    let has_files = |root: Dir| root.has_beneath(CERTIFICATE) || root.has_beneath(DIRECTORY);
+    if !Dir::open(init.proc_file("root")).is_ok_and(has_files) {
         return;
     }
     let mut command = run::system(BINARY);

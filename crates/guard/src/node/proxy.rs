@@ -40,6 +40,8 @@ pub struct ProxyState {
     pub process: Option<Init>,
     /// The plan that the proxy has applied.
     pub plan: Option<NetworkPlan>,
+    /// The CA certificate that the guest must trust, in PEM format.
+    pub certificate: Option<String>,
     pub totals: ProxyTotals,
     /// The reason why the proxy last exited.
     pub error: Option<String>,

@@ -98,6 +98,7 @@ pub enum Id {
     Privileged,
     ProxmoxLayerOff,
     ProxyDown,
+    ProxyUntrusted,
     Prune,
     Quarantined,
     RawKey,

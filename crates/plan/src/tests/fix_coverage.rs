@@ -105,6 +105,7 @@ fn coverage(id: Id) -> Coverage {
         Id::PolicyTruncated => Coverage::Scenario("truncated-policy"),
         Id::OldBase => Coverage::Scenario("clone"),
         Id::ProxyDown => Coverage::Scenario("strict"),
+        Id::ProxyUntrusted => Coverage::Scenario("guest-trust"),
         Id::TableFull => Coverage::Scenario("sessions"),
         Id::ResolverUnreachable => Coverage::Scenario("resolvers"),
         Id::TooManyNames => Coverage::Scenario("learn"),

@@ -263,6 +263,7 @@ impl Supervisor {
                         .flat_map(|secret| secret.variables.clone())
                         .collect();
                     let certificate = self.stable_certificate(certificate);
+                    state.certificate.clone_from(&certificate);
                     update_guest(
                         self.vmid,
                         self.guest.init,
@@ -387,6 +388,7 @@ pub fn run(vmid: Vmid) -> Result<()> {
         init,
         process: None,
         plan: None,
+        certificate: None,
         totals: ProxyTotals::default(),
         error: None,
     };
