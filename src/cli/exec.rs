@@ -71,6 +71,7 @@ impl LoginArgs {
         );
         Ok(GuestCommand {
             user: self.user.clone(),
+            skips_profile: false,
             directory: self
                 .workdir
                 .as_deref()

@@ -99,6 +99,7 @@ pub enum Id {
     Privileged,
     ProxmoxLayerOff,
     ProxyDown,
+    ProxyUntrusted,
     Prune,
     Quarantined,
     RawKey,
