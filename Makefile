@@ -11,7 +11,10 @@ OLD_DEBS := $(RELEASES:%=target/deb/release-%.deb)
 # These scenarios also run in a VM, on a distribution's kernel. See docs/lab.md.
 VM_SCENARIOS := by-name hook vlan bond flush
 
-.PHONY: deb build old-debs unit-tests test test-all demo bench lint
+# The Debian releases on which `test-agents` runs, each with its agents. Debian 12's Node.js is too old for Gemini CLI.
+GUESTS := 12:claude,codex 13:claude,codex,gemini
+
+.PHONY: deb build old-debs unit-tests test test-all test-native test-vm test-agents demo bench lint
 # The targets share build directories, and the scenarios need the machine to themselves.
 .NOTPARALLEL:
 
@@ -30,14 +33,14 @@ build:
 
 old-debs: $(OLD_DEBS)
 
-# Earlier releases are built without optimization, in one target directory so that they share dependencies.
+# Earlier releases are built without optimization or compression, in one target directory so that they share dependencies.
 target/deb/release-%.deb:
 	rm -rf target/old/$* target/old/target/deb
 	mkdir -p target/old/$* target/old/target target/deb
 	git archive --output target/old/$*/source.tar $*
 	tar --extract --touch --file target/old/$*/source.tar --directory target/old/$*
 	ln -s ../target target/old/$*/target
-	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 $(MAKE) -C target/old/$* deb
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 DPKG_DEB_COMPRESSOR_TYPE=none $(MAKE) -C target/old/$* deb
 	mv target/old/target/deb/agentguard_*.deb $@
 	rm -rf target/old/$*
 
@@ -48,11 +51,21 @@ unit-tests:
 test: deb unit-tests
 	tests/scenarios/run --skip-slow $(NODE)
 
+test-all: test-native test-vm
+
 # Includes everything in `test`. The slow scenarios mostly wait, so they run in the same pool as the others.
-test-all: deb old-debs unit-tests
+test-native: deb old-debs unit-tests
 	tests/scenarios/run $(NODE) $(OLD_DEBS:%=--old-deb %)
-	tests/scenarios/run --vm $(NODE) $(VM_SCENARIOS)
 	tests/agreement/run
+
+test-vm: deb
+	tests/node/prerequisites --install
+	tests/scenarios/run --vm $(NODE) $(VM_SCENARIOS)
+
+# Downloads the real agents and Debian's packages. See docs/testing-agents.md.
+test-agents: deb
+	tests/agents/prerequisites
+	tests/agents/run $(NODE) $(GUESTS)
 
 bench: deb
 	tests/node/prerequisites --install

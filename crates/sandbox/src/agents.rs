@@ -48,7 +48,8 @@ pub struct Agent {
     /// The files that may hold a refresh token, relative to the home directory.
     #[serde(default)]
     pub logins: Vec<String>,
-    /// The files to write in the guest. A path is absolute or starts with `~/`.
+    /// The files to write in the guest. A path is absolute or starts with `~/`. A file that starts
+    /// with `#!` is made executable.
     #[serde(default)]
     pub files: BTreeMap<String, String>,
 }

@@ -21,13 +21,13 @@ abort() {
     exit 1
 }
 
-# attempt COMMAND...: runs a program and prints its output. Sets $out and $status.
+# attempt COMMAND...: runs a program for up to $time_limit seconds, and prints its output. Sets $out and $status.
 attempt() {
     local file
     file=$(mktemp)
     echo "\$ $*"
     status=0
-    timeout --kill-after 5 240 "$@" </dev/null >"$file" 2>&1 || status=$?
+    timeout --kill-after 5 "${time_limit:-240}" "$@" </dev/null >"$file" 2>&1 || status=$?
     out=$(tr -d '\0' <"$file")
     rm "$file"
     [ -z "$out" ] || cut -c1-400 <<<"$out" | sed -n '1,60s/^/  /p'

@@ -12,7 +12,8 @@ const INSTALL_PACKAGES: &str = include_str!("scripts/install-packages.sh");
 const ADD_USER: &str = include_str!("scripts/add-user.sh");
 const INSTALL_AGENT: &str = include_str!("scripts/install-agent.sh");
 const CHECK_PACKAGE_MANAGERS: &str = include_str!("scripts/check-package-managers.sh");
-const WRITE_FILE: &str = r#"umask 022 && mkdir -p "$(dirname "$1")" && cat >"$1""#;
+const WRITE_FILE: &str =
+    r#"umask 022 && mkdir -p "$(dirname "$1")" && cat >"$1" && chmod "$2" "$1""#;
 /// Runs as root, because the setup script may have replaced the file with one that root owns.
 const APPEND_LINE: &str =
     r#"cd ~agent && mkdir -p "$(dirname "$1")" && printf '\n%s\n' "$2" >>"$1""#;
@@ -23,8 +24,9 @@ fn write_file(guest: &mut Provisioner, path: &str, content: &str) -> Result<()> 
         Some(relative) => (AGENT, format!("./{relative}")),
         None => ("root", path.into()),
     };
+    let mode = if content.starts_with("#!") { "755" } else { "644" };
     guest
-        .run_as(user, &["sh", "-c", WRITE_FILE, "sh", &target], content)
+        .run_as(user, &["sh", "-c", WRITE_FILE, "sh", &target, mode], content)
         .with_context(|| format!("cannot write {path}"))
 }
 

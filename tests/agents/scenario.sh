@@ -1,0 +1,87 @@
+# shellcheck shell=bash disable=SC2016 # the guest expands its own code
+# Takes the real agents in $AGENTS from `secret set` to a commit, on a real Debian guest. tests/agents/run runs this.
+# shellcheck source=../scenarios/lib/all.sh
+. /opt/tests/scenarios/lib/all.sh
+# shellcheck source=lib/internet.sh
+. "$(dirname "$0")/lib/internet.sh"
+# shellcheck source=lib/terminal.sh
+. "$(dirname "$0")/lib/terminal.sh"
+# shellcheck source=lib/sandbox.sh
+. "$(dirname "$0")/lib/sandbox.sh"
+
+IFS=, read -ra agents <<<"${AGENTS:?}"
+make_repository /root/app
+
+step "The commands secret set, create and run produce a commit"
+create_sandbox box "${agents[@]}"
+omits 'github|nodejs\.org'
+holds "apt asked for the mirror's SRV record" grep -q 'query\[SRV\] _http._tcp.deb.debian.org' /var/log/node/dnsmasq-router.log
+for agent in "${agents[@]}"; do
+    commits box "$agent"
+    billed_to "${api_keys[${secret_of[$agent]}]}" "${host_of[$agent]}"
+    holds "$agent read its instructions" grep -q /etc/agentguard.md "/var/log/node/${host_of[$agent]}.json"
+done
+
+step "The base holds no caches and no unused builds"
+ok agentguard exec box --user root -- find / -xdev '(' -name '*-linux-*-musl' -path '*/node_modules/*' ! -path '*/vendor/*' \
+    -o -name _cacache -o -name '*.deb' -o -name '*.whl' -path '/tmp/*' -o -path '*/.cache/pip' -o -name node-gyp -path '*/.cache/*' ')' -print -prune
+same "leftovers" "$out" ''
+
+step "Each agent opens at a prompt, and answers"
+ok agentguard cp /root/app box:/srv/
+for agent in "${agents[@]}"; do
+    for directory in /home/agent /srv/app; do
+        converses box "$agent" $directory
+        billed_to "${api_keys[${secret_of[$agent]}]}" "${host_of[$agent]}"
+    done
+done
+ok agentguard exec box -- du --summarize --block-size 1M /home/agent
+holds "no agent copied itself into the home directory" test "${out%%[!0-9]*}" -lt 50
+nothing_denied box
+
+step "The agent's user can install packages"
+ok agentguard exec box -- sh -c 'sudo apt-get update -qq && sudo apt-get install -qq hello && hello'
+says 'Hello, world'
+ok agentguard exec box -- sh -c 'mkdir project && cd project && npm install is-odd && node --print "require(\"is-odd\")(3)"'
+says '^true$'
+ok agentguard exec box -- sh -c 'pip install --ignore-installed six && python3 -c "import six; print(six.__file__)"'
+says '^/home/agent/.local/.*/six.py$'
+ok agentguard exec box -- sh -c 'python3 -m venv env && env/bin/pip install six && env/bin/python -c "import six; print(six.__file__)"'
+says '^/home/agent/env/.*/six.py$'
+nothing_denied box
+
+[[ ,$AGENTS, == *,claude,* ]] || exit 0
+login_token='sk-ant-oat01-made-up-[0-9_]+'
+export CLAUDE_CODE_OAUTH_TOKEN=$subscription_token
+
+step "A subscription token is not billed to the node's key"
+fails agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[hello]]'
+says 'subscription token'
+
+step "A run can use a subscription token under strict"
+ok agentguard set box --secrets --egress strict
+commits box claude --env CLAUDE_CODE_OAUTH_TOKEN
+billed_to "$subscription_token" api.anthropic.com
+
+step "A user can sign in inside the sandbox"
+sign_in_to_claude box
+converses box claude /srv/app
+billed_to "$login_token" api.anthropic.com
+nothing_denied box
+
+step "A copy does not have the login, and the sandbox can still refresh it"
+ok agentguard exec box -- sed -i 's/"expiresAt":[0-9]*/"expiresAt":1/' .claude/.credentials.json
+ok agentguard snapshot box --base
+fails agentguard run box -- claude -p 'SHOUT[[hello]]'
+says 'copy is not signed in' 'Not logged in'
+same "the copy's requests" "$(grep -E 'oauth/token|/v1/messages' "$models_log")" ''
+ok agentguard exec box -- claude -p 'SHOUT[[hello]]'
+same "the answer" "$out" HELLO
+holds "the token was refreshed" grep -q '^200 POST platform.claude.com/v1/oauth/token' "$models_log"
+billed_to "$login_token" api.anthropic.com
+
+step "A signed-in sandbox is not billed to the node's key"
+ok agentguard set box --secrets anthropic
+fails agentguard exec box -- claude -p 'SHOUT[[hello]]'
+says 'subscription token'
+same "requests for the model" "$(grep /v1/messages "$models_log")" ''
