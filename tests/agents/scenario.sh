@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2016 # the guest expands its own code
+# shellcheck shell=bash disable=SC2016,SC2154 # the guest expands its own code; checks.sh has $out
 # Takes the real agents in $AGENTS from `secret set` to a commit, on a real Debian guest. tests/agents/run runs this.
 # shellcheck source=../scenarios/lib/all.sh
 . /opt/tests/scenarios/lib/all.sh
