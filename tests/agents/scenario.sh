@@ -50,6 +50,17 @@ ok agentguard exec box -- sh -c 'python3 -m venv env && env/bin/pip install six 
 says '^/home/agent/env/.*/six.py$'
 nothing_denied box
 
+if [[ ,$AGENTS, == *,codex,* ]]; then
+    step "A user can sign in to ChatGPT inside the sandbox, and is then not billed to the node's key"
+    ok agentguard exec box -- codex login --device-auth
+    : >"$models_log"
+    ok agentguard exec box --workdir /srv/app -- codex exec 'SHOUT[[good evening]]'
+    holds "codex answers" grep -q 'GOOD EVENING' <<<"$out"
+    same "requests to the API" "$(grep api.openai.com "$models_log")" ''
+    billed_to 'eyJ.*made-up' chatgpt.com
+    nothing_denied box
+fi
+
 [[ ,$AGENTS, == *,claude,* ]] || exit 0
 login_token='sk-ant-oat01-made-up-[0-9_]+'
 export CLAUDE_CODE_OAUTH_TOKEN=$subscription_token
@@ -74,6 +85,7 @@ ok agentguard exec box -- sed -i 's/"expiresAt":[0-9]*/"expiresAt":1/' .claude/.
 ok agentguard snapshot box --base
 fails agentguard run box -- claude -p 'SHOUT[[hello]]'
 says 'copy is not signed in' 'Not logged in'
+[[ ,$AGENTS, != *,codex,* ]] || says 'codex/auth.json'
 same "the copy's requests" "$(grep -E 'oauth/token|/v1/messages' "$models_log")" ''
 ok agentguard exec box -- claude -p 'SHOUT[[hello]]'
 same "the answer" "$out" HELLO

@@ -3,8 +3,8 @@ package Mock;
 # A small HTTP/1.1 server for the mock hosts. nghttpx terminates TLS in front of it.
 use v5.36;
 use Exporter 'import';
+use File::Temp;
 use IO::Socket::IP;
-use IO::Uncompress::Gunzip 'gunzip';
 use JSON::PP;
 
 our @EXPORT = qw(serve reply reply_json reply_events reply_file);
@@ -26,12 +26,21 @@ sub read_body($client, $headers) {
     return $body;
 }
 
+# The zstd program also reads gzip.
+sub decompress($data) {
+    local $SIG{CHLD} = 'DEFAULT';
+    my $file = File::Temp->new;
+    print $file $data;
+    close $file;
+    return scalar `zstd --decompress <$file`;
+}
+
 sub read_request($client) {
     my $head = do { local $/ = "\r\n\r\n"; <$client> } // return;
     my %headers = map { /^([^:]+): (.*)/ ? (lc $1, $2) : () } split /\r\n/, $head;
     my ($method, $target) = split ' ', $head;
     my $body = read_body($client, \%headers);
-    gunzip(\"$body", \$body) if ($headers{'content-encoding'} // '') eq 'gzip';
+    $body = decompress($body) if $headers{'content-encoding'};
     my $path = $target =~ s/\?.*//r =~ s/%([[:xdigit:]]{2})/chr hex $1/ger;
     return { client => $client, method => $method, host => $headers{host} =~ s/:\d+$//r, path => $path, headers => \%headers, body => $body };
 }
