@@ -124,6 +124,7 @@ fn work(request: &str) -> Result<Value> {
             json!(traces::transcripts(&home, directories))
         }
         WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
+        WorkerJob::CheckTrust(certificate) => json!(trust::check(&certificate)?),
         WorkerJob::ResetIdentity => {
             let new: NewIdentity = serde_json::from_reader(std::io::BufReader::new(socket))?;
             identity::reset_identity(&new)?;

@@ -102,10 +102,12 @@ fn coverage(id: Id) -> Coverage {
         // The fix needs ZFS on two nodes; the scenario proxmox/replication checks its text.
         Id::Replication => Coverage::NotRun,
         Id::NoSecret | Id::SecretsIdle => Coverage::Scenario("secrets"),
+        Id::SecretClash => Coverage::Scenario("secrets-servers"),
         Id::NoInterlock => Coverage::Scenario("flush-changes"),
         Id::PolicyTruncated => Coverage::Scenario("truncated-policy"),
         Id::OldBase => Coverage::Scenario("clone"),
         Id::ProxyDown => Coverage::Scenario("strict"),
+        Id::ProxyUntrusted => Coverage::Scenario("guest-trust"),
         Id::TableFull => Coverage::Scenario("sessions"),
         Id::ResolverUnreachable => Coverage::Scenario("resolvers"),
         Id::TooManyNames => Coverage::Scenario("learn"),
