@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use agentguard_plan::model::text::shell_quote;
 
 use super::editor::{GuestEditor, entries, existing, own_path, read_text};
-use super::marked_block::{with_block, without_block};
-use super::variables::{Assignments, CA_VARIABLES, GuestVariables, is_generated};
+use super::marked_block::with_block;
+use super::variables::{Assignments, CA_VARIABLES, GuestVariables, own_environment};
 
 /// Read by PAM and by `agentguard exec`.
 pub const ENVIRONMENT: &str = "/etc/environment";
@@ -120,9 +120,7 @@ pub fn update(editor: &mut GuestEditor, variables: &GuestVariables) {
     } else {
         String::new()
     };
-    editor.edit(ENVIRONMENT, |old| {
-        with_block(without_block(old, is_generated), &lines)
-    });
+    editor.edit(ENVIRONMENT, |old| with_block(own_environment(old), &lines));
 
     let systemd = Path::new("/etc/systemd").is_dir().then(|| {
         format!(

@@ -110,6 +110,10 @@ fn update_hashed_directory(
 
 /// Makes `certificate` the only proxy CA in each of the guest's stores.
 pub fn update(editor: &mut GuestEditor, certificate: Option<&ProxyCertificate>) {
+    // Write this file first and remove it last, so that the next start finds an interrupted update.
+    if let Some(certificate) = certificate {
+        editor.put(CERTIFICATE, &certificate.pem, 0o644);
+    }
     let mut bundles = existing(&BUNDLES);
     if bundles.is_empty() && certificate.is_some() {
         bundles.insert(DEBIAN_BUNDLE.into());

@@ -33,13 +33,18 @@ const MAX_HOMES: usize = 50;
 const MAX_COMBINED_FILES: usize = 20;
 
 /// Returns whether agentguard could have written this line of `/etc/environment`.
-pub fn is_generated(line: &[u8]) -> bool {
+fn is_generated(line: &[u8]) -> bool {
     let line = String::from_utf8_lossy(line);
     let Some((name, value)) = line.trim().split_once('=') else {
         return false;
     };
     let is_generated_path = || is_own_file(value) || stores::is_bundle_name(value);
     value == PLACEHOLDER || (CA_VARIABLES.contains(&name) && is_generated_path())
+}
+
+/// Returns the contents of `/etc/environment` without agentguard's lines.
+pub fn own_environment(file: &[u8]) -> Vec<u8> {
+    without_block(file, &read_text(own_path("environment")), is_generated)
 }
 
 fn is_own_file(path: &str) -> bool {
@@ -98,7 +103,9 @@ impl GuestVariables {
     /// Writes the combined file for the guest's file `path`, unless it needs none.
     fn combine(&mut self, editor: &mut GuestEditor, path: &str, certificate: &ProxyCertificate) {
         let is_done = self.combined.contains_key(path) || self.combined.len() >= MAX_COMBINED_FILES;
-        if is_done || !path.starts_with('/') || is_own_file(path) || stores::is_bundle(path) {
+        // A missing file may be on a file system that the guest has not mounted yet.
+        let is_file = path.starts_with('/') && Path::new(path).is_file();
+        if is_done || !is_file || is_own_file(path) || stores::is_bundle(path) {
             return;
         }
         // Copy only the certificates, because the file may also hold a private key.
@@ -166,17 +173,14 @@ impl GuestVariables {
         };
         if let Some(certificate) = certificate {
             let bundle = stores::system_bundle();
-            let environment = without_block(&read(ENVIRONMENT), is_generated);
+            let environment = own_environment(&read(ENVIRONMENT));
             let mut settings = String::from_utf8_lossy(&environment).into_owned();
             let added = variables.extend_settings(editor, &settings, bundle, certificate);
             variables.for_sessions.extend(added);
             settings = format!("{settings}\n{}", systemd_settings());
             let added = variables.extend_settings(editor, &settings, bundle, certificate);
             variables.for_services.extend(added);
-            for path in files_in_profiles()
-                .iter()
-                .filter(|path| Path::new(path).is_file())
-            {
+            for path in &files_in_profiles() {
                 variables.combine(editor, path, certificate);
             }
         }
