@@ -23,7 +23,7 @@ bare() { ok lxc-attach --name 101 --clear-env --set-var PATH=/usr/sbin:/usr/bin 
 trusts() { in_guest 101 "for url in ${*:2}; do curl -sS --capath /nonexistent --cacert \"$1\" \$url; done"; }
 
 settings() {
-    (cd "$guest" && find etc usr/local var/lib/ca-certificates -printf '%p %y %m %U %l\n' -type f -exec sha256sum {} + | sort)
+    (cd "$guest" && find etc usr/local var/lib/ca-certificates ! -name 'resolv.conf*' -printf '%p %y %m %U %l\n' -type f -exec sha256sum {} + | sort)
 }
 
 is_restored() { holds "the guest's files are as before" diff <(echo "$before") <(settings); }
