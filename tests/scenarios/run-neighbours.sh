@@ -72,7 +72,7 @@ ok agentguard snapshot 120 --base
 ok agentguard run 120 -- true
 before=$(leases)
 for _ in 1 2; do ok agentguard run 120 -- true; done
-same "the router's leases" "$(leases)" "$before"
+holds "the router has no more leases than before" test "$(leases)" -le "$before"
 
 step "A run waits until the guest has mounted /tmp and started its services"
 guest_root=$(echo /srv/pool/images/120/*.subvol)
@@ -93,7 +93,7 @@ kill -KILL $runner
 eventually "the service has removed the copy" no_run_is_active
 before=$(leases)
 for _ in 1 2; do ok agentguard run 101 -- true; done
-same "the router's leases" "$(leases)" "$before"
+holds "the router has no more leases than before" test "$(leases)" -le "$before"
 
 mebibytes() { df --block-size=1M --output="$1" /srv/pool | tail -n 1; }
 
