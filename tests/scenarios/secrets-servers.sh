@@ -67,13 +67,13 @@ for target in 101 profile.both; do
     changes_nothing exits 2 agentguard set $target --secrets model,other
     says 'both set the authorization header'
 done
-policy <<<$'[container.101]\nhostname = "ct101"\nsecrets = ["model", "other"]'
+ok sed -i 's/"github"\]/"model", "other"]/' "$policy_file"
 attempt agentguard check 101
 says 'so only model is sent'
 ok bash -c "$(grep -o 'agentguard set 101 --secrets model$' <<<"$out")"
 attempt agentguard check 101
 omits 'both set'
-ok agentguard set 101 --egress strict --secrets model,gateway
+ok agentguard set 101 --secrets model,gateway
 exits 2 agentguard secret set gateway --host shared.example.org --basic agent
 says 'for CT 101, the secrets gateway and model both set'
 asks 101 "$shared/docs/50%25%20of%20C%23.txt"

@@ -157,6 +157,7 @@ mod tests {
             .unwrap()
     }
 
+    #[allow(deprecated, reason = "the test makes no key exchange")]
     fn accepts(trusted: &Certificate, presented: &Certificate) -> bool {
         let provider = rustls::crypto::ring::default_provider().into();
         let name = HOST.try_into().unwrap();
