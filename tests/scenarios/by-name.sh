@@ -96,6 +96,7 @@ fetches 101 http://www.example.org/
 
 step "A nested network in the container, such as Docker creates"
 ip netns add nested
+in-netns-of 101 sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'
 in-netns-of 101 ip link add docker0 up type veth peer name eth0 netns /run/netns/nested
 in-netns-of 101 ip address add 172.17.0.1/16 dev docker0
 ip -n nested -batch - <<<$'address add 172.17.0.2/16 dev eth0\nlink set eth0 up\nroute add default via 172.17.0.1'

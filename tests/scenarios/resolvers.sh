@@ -19,6 +19,8 @@ forward_to() {
 
 answers() { [ "$(in-netns-of 101 dig +short +tries=1 +time=1 "@$1" "$2")" = "$3" ]; }
 
+has_no_resolver() { [ -z "$(in-netns-of 101 ss --no-header --listening --tcp --udp sport 53)" ]; }
+
 # It blocks ads.example.org, as a Pi-hole does.
 ok ip netns exec far "${dnsmasq[@]}" --pid-file=/run/far.pid --bind-interfaces --listen-address=10.0.0.20 --local=/#/ \
     --host-record=www.example.org,198.51.100.10 --mx-host=mx.example.org,mail.example.org,10 \
@@ -57,15 +59,17 @@ ip -n pod -batch - <<<$'address add 10.89.0.2/24 dev eth9\nlink set eth9 up\nrou
 for listen in '--bind-interfaces --listen-address=127.0.0.1,10.89.0.1' ''; do
     # shellcheck disable=SC2086 # none or two words
     ok in-netns-of 101 "${dnsmasq[@]}" --pid-file=/run/inner.pid $listen --server=192.168.10.1 --host-record=db.internal,10.89.0.2
+    holds "the guest's resolver gets the first query" answers 127.0.0.1 db.internal 10.89.0.2
     ok ip netns exec pod dig +short +tries=1 @10.89.0.1 db.internal
     says 10.89.0.2
-    eventually "the guest's resolver answers" answers 127.0.0.1 db.internal 10.89.0.2
     resolves 101 db.internal 10.89.0.2 @10.89.0.1 +tcp
     resolves 101 www.example.org 198.51.100.10 @127.0.0.1
     inside 101 'dig +tries=1 @127.0.0.1 secret.example.com'
     says NXDOMAIN
     kill "$(cat /run/inner.pid)"
-    eventually "agentguard answers once it has ended" answers 127.0.0.1 www.example.org 198.51.100.10
+    eventually "it has ended" has_no_resolver
+    resolves 101 www.example.org 198.51.100.10 @127.0.0.1
+    resolves 101 www.example.org 198.51.100.10 @127.0.0.53 +tcp
     ok ip netns exec pod dig +short +tries=1 @10.89.0.1 www.example.org
     says 198.51.100.10
 done

@@ -6,7 +6,6 @@
 //! added by newer kernels are harmless.
 
 pub mod constants;
-pub mod listeners;
 pub mod route;
 
 use std::io::{self, ErrorKind};
@@ -111,7 +110,6 @@ pub struct Message {
 pub enum NetlinkProtocol {
     Route,
     Netfilter,
-    SockDiag,
 }
 
 /// The notifications that a socket receives.
@@ -121,6 +119,8 @@ pub enum Subscription {
     Nftables,
     /// Changes to network interfaces.
     Links,
+    /// Changes to IPv4 addresses.
+    Ipv4Addresses,
     /// Changes to network interfaces, IPv4 addresses, IPv4 routes and nexthop objects.
     Ipv4Network,
 }
@@ -165,6 +165,9 @@ impl NetlinkSocket {
                 1 << (libc::NFNLGRP_NFTABLES - 1),
             ),
             Subscription::Links => Self::bind(NetlinkProtocol::Route, libc::RTMGRP_LINK as u32),
+            Subscription::Ipv4Addresses => {
+                Self::bind(NetlinkProtocol::Route, libc::RTMGRP_IPV4_IFADDR as u32)
+            }
             Subscription::Ipv4Network => {
                 let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE;
                 let nexthops = 1 << (libc::RTNLGRP_NEXTHOP - 1);
@@ -178,7 +181,6 @@ impl NetlinkSocket {
         let protocol = match protocol {
             NetlinkProtocol::Route => SockProtocol::NetlinkRoute,
             NetlinkProtocol::Netfilter => SockProtocol::NetlinkNetFilter,
-            NetlinkProtocol::SockDiag => SockProtocol::NetlinkSockDiag,
         };
         let fd = socket::socket(
             AddressFamily::Netlink,

@@ -1,47 +1,23 @@
 //! The sockets in a container's network namespace on which the service answers DNS queries.
 
-use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use anyhow::Result;
 
-use agentguard_sys::netlink::listeners::Listeners;
-use agentguard_sys::{datagram, files, run};
+use agentguard_sys::{datagram, files};
 
 use super::lxc::Init;
+use crate::node::netlink::dns_redirect;
 use crate::node::netlink::nftables::{Nftables, TableFamily};
-use crate::node::netlink::redirect::{DNS_PORT, DnsRedirect};
-
-/// The interval between checks for resolvers that have started or stopped in the container.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+use crate::node::netlink::redirect::RedirectTable;
 
 /// The DNS sockets for one container. They keep its network namespace alive, so drop this value
 /// when the container stops.
 pub struct DnsIntercept {
     pub udp: UdpSocket,
     pub tcp: TcpListener,
-    /// Dropping this sender stops the thread that owns the redirect.
-    _stop: Sender<()>,
-}
-
-/// Keeps the container's own resolvers exempt from the redirect. Failures are retried at the next
-/// interval.
-fn track_local_resolvers(
-    mut redirect: DnsRedirect,
-    mut listeners: Listeners,
-    mut exempt: BTreeSet<Ipv4Addr>,
-    stop: &Receiver<()>,
-) {
-    while stop.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-        let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else {
-            continue;
-        };
-        if resolvers != exempt && redirect.exempt(&resolvers).is_ok() {
-            exempt = resolvers;
-        }
-    }
+    _redirect: RedirectTable,
 }
 
 impl DnsIntercept {
@@ -56,15 +32,13 @@ impl DnsIntercept {
             tcp.set_nonblocking(true)?;
             // A reply has to come from the address that the query was redirected to.
             datagram::report_destinations(&udp)?;
-            let mut listeners = Listeners::open()?;
-            let exempt = listeners.on_udp_port(DNS_PORT)?;
-            let redirect =
-                DnsRedirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
-            let (_stop, stopped) = mpsc::channel();
-            // Use one thread per container, so that a container with many sockets does not delay
-            // the others.
-            run::background(move || track_local_resolvers(redirect, listeners, exempt, &stopped))?;
-            Ok(Self { udp, tcp, _stop })
+            let _redirect =
+                dns_redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port())?;
+            Ok(Self {
+                udp,
+                tcp,
+                _redirect,
+            })
         })
     }
 }
