@@ -296,6 +296,8 @@ pub enum InternalCommand {
     },
     /// Load the rules of a running container if they are missing
     Confine { vmid: Vmid },
+    /// Update the briefing in a running container, for the service
+    Briefing { vmid: Vmid },
     /// Freeze a quarantined container that was thawed
     Freeze { vmid: Vmid },
     /// Perform a file operation on a guest's files, as the guest's root user

@@ -11,8 +11,8 @@ use agentguard_sys::dir::{Dir, read_up_to};
 
 use crate::changes::classify::{ChangedFile, categorize};
 use crate::changes::{ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind};
-use crate::packages;
 use crate::walk::{Difference, Timestamp, TreeEntry, walk};
+use crate::{briefing, packages};
 
 /// The maximum size of the list of changes in bytes, which is about a million entries.
 const MAX_LISTED: usize = 64 << 20;
@@ -52,6 +52,17 @@ fn mcp_servers(entry: Option<TreeEntry>) -> Result<Vec<Value>, ()> {
     Ok(servers
         .filter(|all| all.as_object().is_some_and(|all| !all.is_empty()))
         .collect())
+}
+
+/// Returns whether a difference is only agentguard's update of the briefing. Any change to the
+/// file's metadata appears in `details`.
+fn is_briefing_update(difference: &Difference) -> bool {
+    difference.path.as_os_str() == briefing::PATH
+        && difference.change == ChangeKind::Changed
+        && difference.details.is_empty()
+        && difference
+            .new
+            .is_some_and(|new| briefing::file::is_update(difference.old, new))
 }
 
 /// Compares the trees, passing each change that should be listed to `list`. Returns the package
@@ -105,6 +116,9 @@ pub fn compare(
                     .iter()
                     .any(|input| difference.path.starts_with(input)),
             });
+            if is_briefing_update(&difference) {
+                area = ChangeCategory::Noise;
+            }
             // An unreadable entry could be anything, and a package manager's database should change
             // only when a package does. Both are therefore listed.
             if difference.change == ChangeKind::Unread

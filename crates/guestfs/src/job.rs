@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_pve::id::Mac;
 
+use crate::briefing::IfMissing;
 use crate::compare::Compare;
 use crate::extract::Extract;
 use crate::listing::ListJob;
@@ -47,6 +48,8 @@ pub enum WorkerJob {
     Commits(Vec<String>, i64),
     /// Finds the transcript directories of the given user, or the default user.
     Transcripts(Option<String>),
+    /// Writes the briefing, which is read from the socket.
+    WriteBriefing(IfMissing),
     /// Gives a copy a new identity, which is read from the socket as a [`NewIdentity`].
     ResetIdentity,
     /// Installs or removes the proxy's CA certificate and the secret placeholders.

@@ -24,8 +24,10 @@
 //! | Copying | [`transfer`], [`pack`], `unpack`, `extract`, [`limits`], [`spool`] |
 //! | Making a copy safe for the node | `sanitize`, `links`, `git`, `git_formats`, [`originals`], `saved` |
 //! | Finding changes | [`changes`], [`compare`], `walk`, `patch`, `packages`, [`listing`], `traces` |
+//! | Informing the agent | [`briefing`] |
 //! | Configuring a guest | `identity`, [`trust`], [`placeholders`] |
 
+pub mod briefing;
 pub mod changes;
 pub mod client;
 pub mod compare;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::Dir;
 
+use crate::briefing;
 use crate::changes::{FileKind, InodeStamp};
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH};
 use crate::walk::{Timestamp, TreeEntry};
@@ -17,7 +18,8 @@ use crate::walk::{Timestamp, TreeEntry};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListJob {
     pub path: OsString,
-    /// If set, only the entries that have changed since then are listed.
+    /// If set, only the entries that have changed since then are listed. A file that contains only
+    /// the briefing is omitted, because agentguard itself rewrites it.
     pub since: Option<Timestamp>,
 }
 
@@ -42,7 +44,12 @@ impl Lister<'_> {
             inode: stat.inode,
             changed_at: entry.changed_at(),
         };
-        if self.since.is_none_or(|since| stamp.changed_at >= since) {
+        let is_own_briefing =
+            || path.as_os_str() == briefing::PATH && briefing::file::is_update(None, entry);
+        if self
+            .since
+            .is_none_or(|since| stamp.changed_at >= since && !is_own_briefing())
+        {
             self.count += 1;
             ensure!(
                 self.count <= MAX_ENTRIES,

@@ -15,6 +15,7 @@ use agentguard_sys::dir::{Dir, read_up_to};
 use agentguard_sys::fs::Owner;
 use agentguard_sys::sandbox;
 
+use crate::briefing;
 use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
 use crate::worker_error::WorkerError;
@@ -118,6 +119,12 @@ fn work(request: &str) -> Result<Value> {
                     .flat_map(|path| traces::commits(&root, path, since))
                     .collect::<Vec<_>>()
             )
+        }
+        WorkerJob::WriteBriefing(if_missing) => {
+            json!(briefing::file::write(
+                &std::io::read_to_string(socket)?,
+                if_missing
+            )?)
         }
         WorkerJob::Transcripts(user) => {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))

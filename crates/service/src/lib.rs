@@ -3,6 +3,7 @@
 //! Each job has its own thread, so that a hung pmxcfs or a flooding guest cannot delay a repair.
 //! The service keeps no essential state in memory, so it can be killed at any time.
 
+mod briefings;
 mod clones;
 mod cluster;
 mod copies;
@@ -48,7 +49,7 @@ pub fn run() -> Result<Infallible> {
     let (denial_tx, denial_rx) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(trigger_tx.clone())?;
     let dns = dns::server::DnsServer::new(denial_tx)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 10] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 11] = [
         Box::new(shutter::run),
         Box::new(move || notices::run(&trigger_tx)),
         Box::new(move || repairer.run()),
@@ -58,6 +59,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(refreeze::run),
         Box::new(copies::run),
         Box::new(clones::run),
+        Box::new(briefings::run),
         Box::new(deliver_mail),
     ];
     let (exit_tx, exit_rx) = mpsc::channel();

@@ -41,6 +41,8 @@ pub enum Lock {
     Trial,
     /// Held while `verify` probes a container, so that the counts of two probes do not mix.
     Verify(Vmid),
+    /// Held while the briefing in a container is rewritten.
+    Briefing(Vmid),
     /// Held while a container's Notes are read and written back through `pct`.
     Notes,
     /// Held from reading a container's facts until its plan is applied. The hooks take it while
@@ -76,7 +78,7 @@ impl Lock {
             Self::Addresses => 5,
             Self::Outputs => 6,
             Self::Trial => 7,
-            Self::Verify(_) => 8,
+            Self::Verify(_) | Self::Briefing(_) => 8,
             Self::Notes => 9,
             Self::Container(_) => 10,
             Self::Cluster(_) => 11,
@@ -99,6 +101,7 @@ impl Lock {
             Self::Outputs => (Location::RuntimeDir, "outputs.lock".into()),
             Self::Trial => (Location::RuntimeDir, "trial.lock".into()),
             Self::Verify(vmid) => (Location::RuntimeDir, format!("{vmid}.verify.lock")),
+            Self::Briefing(vmid) => (Location::RuntimeDir, format!("{vmid}.briefing.lock")),
             Self::Notes => (Location::RuntimeDir, "notes.lock".into()),
             Self::Container(vmid) => (Location::RuntimeDir, format!("{vmid}.lock")),
             Self::Cluster(name) => (Location::RuntimeDir, format!("{name}.lock")),

@@ -1,7 +1,6 @@
 //! The `create` command. Creates, starts and verifies a new guarded container.
 
 pub mod agent;
-pub(crate) mod briefing;
 mod choose;
 mod options;
 pub(crate) mod provision;

@@ -15,8 +15,9 @@ use agentguard_admin::change::steps::Steps;
 use agentguard_admin::set::{SectionChange, set};
 use agentguard_admin::snapshots::take_base;
 use agentguard_guard::gather;
-use agentguard_guard::node::filter::{learned, records};
+use agentguard_guard::node::filter::learned;
 use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
+use agentguard_guestfs::briefing;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::name::{DnsName, Domain};
@@ -27,7 +28,6 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 use agentguard_sys::{files, sockets};
 
-use super::briefing;
 use super::options::CreateOptions;
 use crate::exec::attach::{GuestCommand, Streams};
 use crate::exec::{CommandOutcome, OUTPUT_TIMEOUT, Supervision, running_init, supervise};
@@ -274,12 +274,8 @@ pub fn provision(
     if !names.is_empty() {
         steps.findings.push(Finding::note(Id::SetupNames, message));
     }
-    let plan = records::running(vmid)
-        .context("the container stopped unexpectedly")?
-        .plan;
-    let write = ["sh", "-c", r#"cat >"$0""#, briefing::PATH];
     steps.run_bare(format!("write {} in the container", briefing::PATH), || {
-        guest.run_as("root", &write, &briefing::text(&plan))
+        briefing::create(vmid)
     })?;
     if policy.snapshots != SnapshotMode::Off {
         let taken = take_base(steps, &gather::container(vmid)?);

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::{learned, records};
+use agentguard_guestfs::briefing;
 use agentguard_plan::model::text::{sanitize, shell_quote};
 use agentguard_sys::stdio::Blocking;
 use agentguard_sys::{clock, run};
@@ -63,6 +64,8 @@ fn sample_network(job: &mut RunJob) {
 impl RunSession<'_> {
     pub fn execute(&mut self, job: &mut RunJob) -> Result<()> {
         let vmid = job.vmid()?;
+        // Do not wait for the service, because an agent reads the briefing as soon as it starts.
+        briefing::update(vmid);
         let id = job.record.copy_id();
         let printer = self
             .options
