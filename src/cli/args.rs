@@ -298,6 +298,8 @@ pub enum InternalCommand {
     Confine { vmid: Vmid },
     /// Update the briefing in a running container, for the service
     Briefing { vmid: Vmid },
+    /// Take the snapshots that `snapshot_interval` requires, for the service
+    Snapshots { vmids: Vec<Vmid> },
     /// Freeze a quarantined container that was thawed
     Freeze { vmid: Vmid },
     /// Perform a file operation on a guest's files, as the guest's root user

@@ -8,6 +8,7 @@ use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
 use agentguard_admin::log::LogQuery;
+use agentguard_plan::model::duration::parse_seconds;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::text::{sanitize, shell_quote};
 use agentguard_proxy_protocol::LoggedRequest;
@@ -15,7 +16,6 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
 use super::output::{OutputFormat, Passed, Stdout, local_time, serialized_name};
-use super::values;
 
 #[derive(Args)]
 pub struct LogArgs {
@@ -33,7 +33,9 @@ pub struct LogArgs {
 /// Parses an age such as `10m`, or a date with an optional time of day, into seconds since the
 /// epoch.
 fn parse_since(text: &str) -> Result<i64, String> {
-    let age = values::seconds(text.trim_end_matches(" ago")).map(i64::from);
+    let age = parse_seconds(text.trim_end_matches(" ago"))
+        .ok()
+        .map(i64::from);
     let format = format_description!("[year]-[month]-[day] [hour]:[minute]:[second]");
     let stamp = ["", ":00", " 00:00:00"]
         .into_iter()

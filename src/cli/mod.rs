@@ -289,6 +289,9 @@ fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
         InternalCommand::Confine { vmid } if lxc::running().contains(&vmid) => restore_rules(vmid)?,
         InternalCommand::Confine { .. } => {}
         InternalCommand::Briefing { vmid } => agentguard_guestfs::briefing::update(vmid),
+        InternalCommand::Snapshots { vmids } => {
+            agentguard_admin::snapshot_interval::take_due(&vmids)
+        }
         InternalCommand::Freeze { vmid } => freeze::freeze_again(vmid)?,
         InternalCommand::Files { order } => agentguard_guestfs::worker_main::run(&order)?,
         InternalCommand::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,

@@ -100,6 +100,9 @@ struct Keys {
     /// Whether a snapshot is taken at each start, and whether the start is refused without one
     #[arg(long, value_name = "MODE", value_parser = ["required", "best-effort", "off"])]
     snapshots: Option<String>,
+    /// How often to take a snapshot while the container is running, such as 12h or 1d, or off
+    #[arg(long, value_name = "TIME")]
+    snapshot_interval: Option<String>,
     /// The number of most recent snapshots to keep
     #[arg(long, value_name = "N")]
     keep: Option<String>,
@@ -165,6 +168,7 @@ impl Keys {
             list("dns", &self.dns, parse_address)?,
             list("inbound", &self.inbound, arguments::inbound)?,
             value("snapshots", &self.snapshots),
+            value("snapshot_interval", &self.snapshot_interval),
             value("keep", &self.keep),
             value("chain", &self.chain),
             list("admins", &self.admins, |text| {
@@ -182,7 +186,8 @@ impl Keys {
             let key = change.key();
             ensure!(
                 changes.iter().all(|other| other.key() != key),
-                "give either --{key} or --delete {key}"
+                "give either --{} or --delete {key}",
+                key.replace('_', "-")
             );
             changes.push(change);
         }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use indicatif::BinaryBytes;
 
 use agentguard_admin::status::{ContainerState, RulesStatus, Status, StatusReport};
+use agentguard_plan::model::duration::format_seconds;
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::report;
 use agentguard_plan::model::text::{join, sanitize};
@@ -85,6 +86,18 @@ fn row(status: &Status) -> [String; 13] {
     ]
 }
 
+fn snapshot_schedule(status: &Status) -> String {
+    match (
+        status.snapshot_interval.map(format_seconds),
+        status.next_snapshot_time,
+    ) {
+        (Some(interval), Some(time)) => {
+            format!("{interval}; the next is due at {}", local_time(time))
+        }
+        (interval, _) => interval.unwrap_or_default(),
+    }
+}
+
 fn details(status: &Status) -> impl Iterator<Item = String> {
     let blocked = status
         .blocked
@@ -102,6 +115,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
             "last snapshot",
             status.last_snapshot.clone().unwrap_or_default(),
         ),
+        ("snapshot interval", snapshot_schedule(status)),
         (
             "last refusal",
             status
@@ -178,6 +192,19 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
             full.iter()
                 .map(|message| format!("CT {vmid}: in the last ten minutes, {message}")),
         );
+    }
+    for Status {
+        vmid,
+        snapshot_problem,
+        ..
+    } in all
+    {
+        lines.extend(snapshot_problem.iter().map(|problem| {
+            format!(
+                "CT {vmid}: scheduled snapshots are not being taken: {}",
+                sanitize(problem)
+            )
+        }));
     }
     if !status.service_is_up && !all.is_empty() {
         lines.push(format!(

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use agentguard_plan::model::duration::parse_seconds;
+
 /// Parses a whole number followed by a unit. `units` maps each lower-case unit name to its
 /// multiplier.
 fn parse_with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
@@ -14,25 +16,12 @@ fn parse_with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     number.parse::<u64>().ok()?.checked_mul(*factor)
 }
 
-/// Parses a duration such as `90s` or `2h` into seconds.
-pub fn seconds(text: &str) -> Option<u32> {
-    let units = [
-        ("s", 1),
-        ("m", 60),
-        ("min", 60),
-        ("h", 3600),
-        ("d", 86400),
-        ("w", 604_800),
-    ];
-    parse_with_unit(text, &units)?.try_into().ok()
-}
-
 /// Parses a non-zero duration.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = seconds(text).filter(|seconds| *seconds > 0);
-    seconds
-        .map(|seconds| Duration::from_secs(seconds.into()))
-        .ok_or("write a whole number and a unit, as in 90s, 30m or 2h".into())
+    match parse_seconds(text)? {
+        0 => Err("the duration must be longer than zero".into()),
+        seconds => Ok(Duration::from_secs(seconds.into())),
+    }
 }
 
 /// Parses a size such as `500M` or `20GiB` into bytes. All units are powers of 1024.

@@ -20,6 +20,7 @@ pub mod quarantine;
 pub mod rollback;
 pub mod secret;
 pub mod set;
+pub mod snapshot_interval;
 pub mod snapshots;
 pub mod status;
 #[cfg(any(test, feature = "testing"))]

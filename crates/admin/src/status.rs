@@ -40,6 +40,8 @@ use agentguard_pve::firewall::{GuestFirewall, NodeFirewall};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
+use crate::snapshot_interval;
+
 /// Whether a container is running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -100,6 +102,12 @@ pub struct Status {
     pub full: Vec<&'static str>,
     pub last_snapshot: Option<String>,
     pub last_snapshot_time: Option<i64>,
+    /// The `snapshot_interval` in seconds, or `None` if no such snapshots are taken.
+    pub snapshot_interval: Option<u32>,
+    /// When the next such snapshot is due, if the container is running on this node.
+    pub next_snapshot_time: Option<i64>,
+    /// Why those snapshots are paused or failing.
+    pub snapshot_problem: Option<String>,
     /// The space that only the container's snapshots use, or `None` if the storage does not report
     /// it.
     pub snapshot_bytes: Option<u64>,
@@ -227,6 +235,11 @@ impl StatusCollector {
         }
         let identity = Identity::of(container, &self.node.policy);
         let policy = identity.policy.clone();
+        let snapshot_interval = policy.snapshot_interval_seconds();
+        let schedule = match plan {
+            Some(_) => snapshot_interval::schedule(container, &self.node.policy)?,
+            None => None,
+        };
         let (egress, domains, allow, inbound) = match plan {
             Some(plan) => (plan.egress, plan.domains, plan.allow, plan.inbound),
             None => (
@@ -281,6 +294,10 @@ impl StatusCollector {
             full,
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
+            snapshot_interval,
+            next_snapshot_time: schedule.as_ref().and_then(|schedule| schedule.due_at),
+            snapshot_problem: schedule
+                .and_then(|schedule| snapshot_interval::problem(vmid, &schedule)),
             snapshot_bytes: if is_here {
                 snapshot_bytes(section, &self.usages)
             } else {

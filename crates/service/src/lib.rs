@@ -17,6 +17,7 @@ mod refreeze;
 mod repair;
 mod schedule;
 mod shutter;
+mod snapshots;
 pub mod supervisor;
 mod unplug;
 
@@ -49,7 +50,7 @@ pub fn run() -> Result<Infallible> {
     let (denial_tx, denial_rx) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(trigger_tx.clone())?;
     let dns = dns::server::DnsServer::new(denial_tx)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 11] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 12] = [
         Box::new(shutter::run),
         Box::new(move || notices::run(&trigger_tx)),
         Box::new(move || repairer.run()),
@@ -60,6 +61,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(copies::run),
         Box::new(clones::run),
         Box::new(briefings::run),
+        Box::new(snapshots::run),
         Box::new(deliver_mail),
     ];
     let (exit_tx, exit_rx) = mpsc::channel();

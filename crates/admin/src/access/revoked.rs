@@ -79,6 +79,10 @@ fn kept_without_profile(
             policy.dns.as_ref().map(|named| replace_list("dns", named)),
             Some(replace_list("inbound", inbound)),
             Some(replace_list("snapshots", [policy.snapshots.as_str()])),
+            Some(replace_list(
+                "snapshot-interval",
+                [policy.snapshot_interval],
+            )),
             Some(replace_list("keep", [policy.keep])),
             Some(replace_list("chain", &policy.chain)),
         ]

@@ -71,6 +71,8 @@ pub enum Location {
     Probes(Vmid),
     /// The reasons for the last refused start, for the command that ran `pct start`.
     Refusal(Vmid),
+    /// The failed attempts to take a container's scheduled snapshot.
+    SnapshotFailure(Vmid),
     /// The state of a container's proxy.
     Proxy(Vmid),
     /// The private key of the proxy's CA, which lasts until the container stops.
@@ -116,6 +118,7 @@ impl fmt::Display for Location {
             Self::Leases(vmid) => write!(f, "{RUN}/{vmid}.leases"),
             Self::Probes(vmid) => write!(f, "{RUN}/{vmid}.verifying"),
             Self::Refusal(vmid) => write!(f, "{RUN}/{vmid}.refusal"),
+            Self::SnapshotFailure(vmid) => write!(f, "{RUN}/{vmid}.snapshot-failure"),
             Self::Proxy(vmid) => write!(f, "{RUN}/{vmid}.proxy"),
             Self::ProxyKey(vmid) => write!(f, "{RUN}/{vmid}.proxy-key"),
             Self::FrozenDir => write!(f, "{RUN}/frozen"),

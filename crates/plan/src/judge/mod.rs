@@ -17,6 +17,7 @@ pub mod lockout;
 pub mod network;
 pub mod process;
 mod resolvers;
+pub mod snapshot_interval;
 pub mod snapshots;
 pub mod stray_lines;
 pub(crate) mod truncation;

@@ -1,4 +1,5 @@
-//! Plans which snapshot to take before a start, and which of agentguard's snapshots to delete.
+//! Plans which snapshot to take before a start or at an interval, and which of agentguard's
+//! snapshots to delete.
 
 use std::collections::BTreeSet;
 
@@ -23,6 +24,7 @@ use crate::policy::{EffectivePolicy, SnapshotMode};
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
 pub const BASE_DESCRIPTION: &str = "the state to return to";
+pub const INTERVAL: &str = "agentguard-interval-";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
 const TIMESTAMP_FORMAT: &[time::format_description::BorrowedFormatItem] =
@@ -65,10 +67,10 @@ fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
         .map(PrimitiveDateTime::assume_utc)
 }
 
-/// Returns the time in the name of a start snapshot (`agentguard-YYYYMMDD-HHMMSS`). Only those
-/// snapshots are ever pruned.
-pub fn start_snapshot_time(name: &str) -> Option<OffsetDateTime> {
-    time_after(PREFIX, name)
+/// Returns the time in the name of an automatic snapshot, which is one that was taken before a start
+/// or at an interval. Only those snapshots are ever pruned.
+fn automatic_snapshot_time(name: &str) -> Option<OffsetDateTime> {
+    time_after(PREFIX, name).or_else(|| time_after(INTERVAL, name))
 }
 
 /// The purpose of a snapshot, derived from its name.
@@ -77,6 +79,8 @@ pub fn start_snapshot_time(name: &str) -> Option<OffsetDateTime> {
 pub enum SnapshotRole {
     Base,
     Start,
+    /// Taken of the running container, because of `snapshot_interval`.
+    Interval,
     Manual,
     Quarantine,
     /// Not taken by agentguard.
@@ -87,6 +91,7 @@ impl SnapshotRole {
     pub fn of(name: &str) -> Self {
         let stamped = [
             (PREFIX, Self::Start),
+            (INTERVAL, Self::Interval),
             (MANUAL, Self::Manual),
             (QUARANTINE, Self::Quarantine),
         ];
@@ -105,7 +110,10 @@ impl SnapshotRole {
 
     /// Returns whether agentguard may delete such a snapshot at the admin's request.
     pub fn is_deletable(self) -> bool {
-        matches!(self, Self::Base | Self::Start | Self::Manual)
+        matches!(
+            self,
+            Self::Base | Self::Start | Self::Interval | Self::Manual
+        )
     }
 }
 
@@ -330,17 +338,47 @@ pub fn plan(input: &SnapshotInput) -> (SnapshotPlan, Option<Finding>) {
     )
 }
 
-/// Returns the start snapshots with their times, oldest first.
-fn start_snapshots(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
-    // The names sort by time.
-    config
-        .snapshots
-        .keys()
-        .filter_map(|name| Some((name, start_snapshot_time(name)?)))
+/// Plans a snapshot of a running container. It never becomes the base, which must be a state that
+/// the administrator trusts.
+pub fn plan_interval(config: &Config, keep: usize, now: OffsetDateTime) -> SnapshotPlan {
+    let mut expired = prune(config, keep, now);
+    expired.retain(|name| Some(name) != last_start(config, now));
+    SnapshotPlan {
+        take: Some(unused_name(INTERVAL, config, now)),
+        prune: expired,
+    }
 }
 
-fn complete_start_snapshots(config: &Config) -> Vec<(&String, OffsetDateTime)> {
-    start_snapshots(config)
+/// Returns the snapshot of the last start, which is the newest state from before the current boot.
+/// Snapshots of the running container must not displace it.
+fn last_start(config: &Config, now: OffsetDateTime) -> Option<&String> {
+    complete_automatic_snapshots(config)
+        .into_iter()
+        .rfind(|(name, time)| {
+            SnapshotRole::of(name) == SnapshotRole::Start && !is_ahead(*time, now)
+        })
+        .map(|(name, _)| name)
+}
+
+/// Returns whether a snapshot is dated in the future. There is a margin, because a name collision
+/// advances the timestamp by a few seconds.
+fn is_ahead(time: OffsetDateTime, now: OffsetDateTime) -> bool {
+    time > now + Duration::MINUTE
+}
+
+/// Returns the automatic snapshots with their times, oldest first.
+fn automatic_snapshots(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
+    let mut all: Vec<_> = config
+        .snapshots
+        .keys()
+        .filter_map(|name| Some((name, automatic_snapshot_time(name)?)))
+        .collect();
+    all.sort_by_key(|(_, time)| *time);
+    all.into_iter()
+}
+
+fn complete_automatic_snapshots(config: &Config) -> Vec<(&String, OffsetDateTime)> {
+    automatic_snapshots(config)
         .filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete))
         .collect()
 }
@@ -351,10 +389,9 @@ fn complete_start_snapshots(config: &Config) -> Vec<(&String, OffsetDateTime)> {
 /// After the clock has been set back, the latest names are not the latest snapshots. Either clock
 /// may have been correct, so past and future snapshots are retained separately.
 fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
-    // Allow a margin, because a name collision advances the timestamp by a few seconds.
-    let (later, earlier): (Vec<_>, Vec<_>) = complete_start_snapshots(config)
+    let (later, earlier): (Vec<_>, Vec<_>) = complete_automatic_snapshots(config)
         .into_iter()
-        .partition(|(_, time)| *time > now + Duration::MINUTE);
+        .partition(|(_, time)| is_ahead(*time, now));
     let both = earlier
         .into_iter()
         .rev()
@@ -369,23 +406,25 @@ fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) ->
 fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
     let mut kept = newest(config, now, keep.saturating_sub(1), keep);
     let mut days = BTreeSet::new();
-    for (name, time) in complete_start_snapshots(config) {
+    for (name, time) in complete_automatic_snapshots(config) {
         if (now.date() - time.date()).whole_days() < 7 && days.insert(time.date()) {
             kept.insert(name);
         }
     }
-    start_snapshots(config)
+    automatic_snapshots(config)
         .map(|(name, _)| name)
         .filter(|name| !kept.contains(name))
         .cloned()
         .collect()
 }
 
-/// Returns the snapshots that may be deleted to free space, in deletion order: all start snapshots
-/// except the newest, oldest first. Those that are `expiring` anyway come first.
+/// Returns the snapshots that may be deleted to free space, in deletion order: all automatic
+/// snapshots except the newest and that of the last start, oldest first. Those that are `expiring`
+/// anyway come first.
 pub fn reclaimable(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
-    let kept = newest(config, now, 1, 1);
-    let mut names: Vec<_> = start_snapshots(config)
+    let mut kept = newest(config, now, 1, 1);
+    kept.extend(last_start(config, now));
+    let mut names: Vec<_> = automatic_snapshots(config)
         .map(|(name, _)| name)
         .filter(|name| !kept.contains(name))
         .cloned()
@@ -564,6 +603,43 @@ mod tests {
         assert_eq!(
             snapshots::reclaimable(&config, &[third.clone(), last], now),
             [third, first, second]
+        );
+    }
+
+    #[test]
+    fn interval_snapshots_share_the_retention_but_never_displace_the_last_start() {
+        let stamps = [
+            "base",
+            "interval-20260101-080000",
+            "20260102-080000",
+            "20260201-080000",
+            "interval-20260301-080000",
+            "interval-20260309-080000",
+            "interval-20260309-200000",
+            "interval-20260310-080000",
+        ];
+        let names = |indexes: &[usize]| -> Vec<_> {
+            indexes
+                .iter()
+                .map(|&index| format!("agentguard-{}", stamps[index]))
+                .collect()
+        };
+        let text = with_snapshots(ON_ZFS, &stamps);
+        let config = Config::parse(text.as_bytes());
+        let now = datetime!(2026-03-10 12:00:00 UTC);
+
+        let plan = snapshots::plan_interval(&config, 2, now);
+        let name = plan.take.unwrap();
+        assert_eq!(name, "agentguard-interval-20260310-120000");
+        assert!(SnapshotRole::of(&name).is_deletable());
+        assert_eq!(plan.prune, names(&[1, 2, 4, 6]));
+        assert_eq!(
+            snapshots::reclaimable(&config, &[], now),
+            names(&[1, 2, 4, 5, 6])
+        );
+        assert_eq!(
+            judged(&text, "keep = 2", false).0.prune,
+            names(&[1, 2, 3, 4, 6])
         );
     }
 

@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod container_id;
 pub mod credentials;
 pub mod denial_counts;
+pub mod duration;
 pub mod entries;
 pub mod event;
 pub mod facts;

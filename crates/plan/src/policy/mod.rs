@@ -16,6 +16,7 @@ pub mod secrets;
 mod section_path;
 mod setting;
 mod settings;
+mod snapshot_interval;
 mod syntax;
 mod values;
 
@@ -30,4 +31,5 @@ pub use masked::MaskedPolicy;
 pub use section_path::SectionPath;
 pub use setting::Setting;
 pub use settings::{EffectivePolicy, MAX_DOMAINS, MAX_ENTRIES, Policy, SnapshotMode, Waiver};
+pub use snapshot_interval::SnapshotInterval;
 pub use values::parse_admin;

@@ -108,7 +108,8 @@ fn fix_commands(place: &SectionPath, key: &str) -> Option<Fix> {
         (SectionPath::Top, "profile") => None,
         _ if key.starts_with("container.") || key.starts_with("profile.") => None,
         _ if is_settable => {
-            Some(Fix::run("to correct it", set.args([&format!("--{key}"), "VALUE"])).and(delete))
+            let option = format!("--{}", key.replace('_', "-"));
+            Some(Fix::run("to correct it", set.args([&option, "VALUE"])).and(delete))
         }
         _ => Some(delete),
     }
@@ -509,6 +510,9 @@ impl<'a> PolicyParser<'a> {
                 "secrets" => section.secrets = Some(self.list(key, item, str::parse)),
                 "snapshots" => {
                     section.snapshots = self.scalar(key, item, |text| one_of(text, &modes))
+                }
+                "snapshot_interval" => {
+                    section.snapshot_interval = self.scalar(key, item, str::parse)
                 }
                 "keep" => section.keep = self.scalar(key, item, parse_keep),
                 "chain" => section.chain = self.scalar(key, item, parse_chain),

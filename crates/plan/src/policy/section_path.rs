@@ -31,6 +31,7 @@ pub(super) const SECTION_KEYS: &[&str] = &[
     "waive",
     "secrets",
     "snapshots",
+    "snapshot_interval",
     "keep",
     "chain",
 ];

@@ -56,6 +56,7 @@ impl Setting {
             "gateway",
             "secrets",
             "snapshots",
+            "snapshot_interval",
             "keep",
             "chain",
         ];

@@ -11,6 +11,7 @@ use agentguard_pve::id::Vmid;
 use super::domains::{DomainEntry, Presets};
 use super::section_path::SectionPath;
 use super::setting::Setting;
+use super::snapshot_interval::SnapshotInterval;
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::facts::firewall_file;
@@ -98,6 +99,7 @@ pub(super) struct PolicySection {
     pub inbound: Option<Vec<Inbound>>,
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: Option<SnapshotMode>,
+    pub snapshot_interval: Option<SnapshotInterval>,
     pub keep: Option<usize>,
     pub chain: Option<String>,
     /// The errors in this section. They prevent every container that the section applies to from
@@ -127,6 +129,7 @@ impl PolicySection {
             inbound: self.inbound.or(base.inbound),
             dns: self.dns.or(base.dns),
             snapshots: self.snapshots.or(base.snapshots),
+            snapshot_interval: self.snapshot_interval.or(base.snapshot_interval),
             keep: self.keep.or(base.keep),
             chain: self.chain.or(base.chain),
             errors: [base.errors, self.errors].concat(),
@@ -159,6 +162,7 @@ pub struct EffectivePolicy {
     /// The allowed resolvers. `None` means that they are discovered automatically.
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: SnapshotMode,
+    pub snapshot_interval: SnapshotInterval,
     pub keep: usize,
     pub chain: Option<String>,
 }
@@ -172,6 +176,14 @@ impl EffectivePolicy {
             .chain(&self.missing_secrets)
             .cloned()
             .collect()
+    }
+
+    /// Returns the time between snapshots of the running container, or `None` if none are taken.
+    pub fn snapshot_interval_seconds(&self) -> Option<u32> {
+        match (self.snapshots, self.snapshot_interval) {
+            (SnapshotMode::Off, _) | (_, SnapshotInterval::Off) => None,
+            (_, SnapshotInterval::Seconds(seconds)) => Some(seconds),
+        }
     }
 
     pub fn all_domains(&self) -> Vec<Domain> {
@@ -218,6 +230,8 @@ impl EffectivePolicy {
         self.egress > other.egress
             || self.snapshots > other.snapshots
             || (self.snapshots != SnapshotMode::Off && self.keep < other.keep)
+            || (other.snapshots != SnapshotMode::Off
+                && self.snapshot_interval > other.snapshot_interval)
             || (other.chain.is_some() && self.chain != other.chain)
             || self.weaker_restriction(other).is_some()
             || (other.gateway.is_some() && self.gateway != other.gateway)
@@ -305,6 +319,14 @@ impl Policy {
         self.layers(Some(vmid), None)
             .flat_map(|layer| layer.errors.clone())
             .collect()
+    }
+
+    /// Returns whether any section sets a `snapshot_interval` other than "off".
+    pub fn has_snapshot_interval(&self) -> bool {
+        let named = self.profiles.values().chain(self.containers.values());
+        named
+            .chain([&self.defaults])
+            .any(|section| section.snapshot_interval.unwrap_or_default() != SnapshotInterval::Off)
     }
 
     pub fn profile_names(&self) -> impl Iterator<Item = &ProfileName> {
@@ -458,6 +480,7 @@ impl Policy {
             inbound: union(all.inbound.unwrap_or(vec![Inbound::SSH]), Vec::new()),
             dns: all.dns,
             snapshots: all.snapshots.unwrap_or_default(),
+            snapshot_interval: all.snapshot_interval.unwrap_or_default(),
             keep: all.keep.unwrap_or(5),
             chain: all.chain,
         }

@@ -56,7 +56,7 @@ fn no_part_of_a_key_is_echoed() {
     .map(String::from)
     .to_vec();
     let keys = "id hostname profile egress blocked domains allow deny public gateway dns inbound waive secrets \
-                snapshots keep chain admins lockout api_key";
+                snapshots snapshot_interval keep chain admins lockout api_key";
     for key in keys.split(' ') {
         lines.extend(
             ["'@'", "['@']", "@", "[@]", "\"@", "{ a = '@' }"]

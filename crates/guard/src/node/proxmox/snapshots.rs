@@ -2,6 +2,7 @@
 //! config lock.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -41,20 +42,25 @@ pub struct SnapshotOutcome {
     pub prune_errors: Vec<String>,
 }
 
-fn helper(arguments: &[&str]) -> Result<run::CommandOutput> {
-    run::capture(run::system(HELPER).args(arguments), "", HELPER_TIMEOUT)
+fn helper(arguments: &[&str], timeout: Duration) -> Result<run::CommandOutput> {
+    run::capture(run::system(HELPER).args(arguments), "", timeout)
 }
 
 /// Runs a helper action that locks the container.
-fn change(action: &str, vmid: Vmid, arguments: &[&str]) -> Result<run::CommandOutput> {
+fn change(
+    action: &str,
+    vmid: Vmid,
+    arguments: &[&str],
+    timeout: Duration,
+) -> Result<run::CommandOutput> {
     let id = vmid.to_string();
-    let output = helper(&[&[action, &id], arguments].concat());
+    let output = helper(&[&[action, &id], arguments].concat(), timeout);
     if !output
         .as_ref()
         .is_ok_and(|output| output.status.code().is_some())
     {
         // The helper was killed, so it could not remove the `lock:` that it may have set.
-        let _ = helper(&["recover", &id]);
+        let _ = helper(&["recover", &id], HELPER_TIMEOUT);
     }
     output
 }
@@ -74,7 +80,7 @@ pub fn space(storage: &str) -> Result<(u64, u64)> {
 }
 
 pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
-    let output = change("delete", vmid, &[name])?;
+    let output = change("delete", vmid, &[name], HELPER_TIMEOUT)?;
     if !output.status.success() {
         bail!("{}", output.error_summary());
     }
@@ -83,9 +89,20 @@ pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
 
 /// Takes the snapshot, and then deletes the `expired` ones.
 pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> SnapshotOutcome {
+    take_within(vmid, name, description, expired, HELPER_TIMEOUT)
+}
+
+/// Like [`take`], with a different timeout.
+pub fn take_within(
+    vmid: Vmid,
+    name: &str,
+    description: &str,
+    expired: &[String],
+    timeout: Duration,
+) -> SnapshotOutcome {
     let mut arguments = vec![name, description];
     arguments.extend(expired.iter().map(String::as_str));
-    let output = change("take", vmid, &arguments);
+    let output = change("take", vmid, &arguments, timeout);
     // The helper prunes after taking the snapshot, and a failure at that stage must not block the
     // start.
     let missed = |reason, is_temporary| match pmxcfs::container(vmid) {
@@ -141,6 +158,12 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
         .join("\n");
     let spent = fs::read_to_string(Location::SeenRollback(vmid).path()).ok();
     logs::last_was_rollback(&tasks, vmid).filter(|task| spent.as_ref() != Some(task))
+}
+
+/// Returns when the container first ran after its last rollback, in seconds since the epoch.
+pub fn restored_at(vmid: Vmid) -> Option<i64> {
+    let metadata = fs::metadata(Location::SeenRollback(vmid).path()).ok()?;
+    Some(metadata.mtime())
 }
 
 /// Records that the container has run since the given rollback.
