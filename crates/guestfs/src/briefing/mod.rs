@@ -44,8 +44,13 @@ pub enum IfMissing {
 /// Returns whether the guest has the file, without opening it. This saves starting a worker for
 /// the guests that have none.
 pub fn exists(init: Init) -> bool {
-    let lookup = move || Dir::open(init.proc_file("root")).is_ok_and(|root| root.has_beneath(PATH));
-    run::with_timeout(LOOKUP_TIMEOUT, lookup).unwrap_or(false)
+    // Neither step follows a symbolic link. `Dir::has_beneath` needs `openat2`, which systemd
+    // blocks in the service because of `RestrictSUIDSGID`.
+    let lookup = move || {
+        let etc = Dir::open(init.proc_file("root"))?.dir("etc".as_ref())?;
+        etc.stat("agentguard.md".as_ref())
+    };
+    matches!(run::with_timeout(LOOKUP_TIMEOUT, lookup), Ok(Ok(Some(_))))
 }
 
 fn write(vmid: Vmid, if_missing: IfMissing) -> Result<()> {
