@@ -18,7 +18,7 @@ use agentguard_sys::sandbox;
 use crate::job::{AGENT, NewIdentity, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
 use crate::worker_error::WorkerError;
-use crate::{compare, extract, identity, listing, logins, pack, patch, traces, trust};
+use crate::{briefing, compare, extract, identity, listing, logins, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
 struct Account {
@@ -122,6 +122,12 @@ fn work(request: &str) -> Result<Value> {
         WorkerJob::Transcripts(directories, user) => {
             let home = account(&root, user.as_deref())?.home;
             json!(traces::transcripts(&home, directories))
+        }
+        WorkerJob::WriteBriefing(if_missing) => {
+            json!(briefing::file::write(
+                &std::io::read_to_string(socket)?,
+                if_missing
+            )?)
         }
         WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
         WorkerJob::CheckTrust(certificate) => json!(trust::check(&certificate)?),

@@ -1,6 +1,5 @@
 //! The `create` command. Creates, starts and verifies a new guarded container.
 
-pub(crate) mod briefing;
 mod choose;
 pub(crate) mod container;
 mod install;
@@ -31,6 +30,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 
 use crate::exec::await_online;
+use crate::exec::boot::await_boot;
 use crate::hostname;
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 pub use choose::public_keys;
@@ -188,6 +188,10 @@ fn launch(
     if let Some(mut signals) = signals {
         steps.run_bare("wait until the container is online", || {
             await_online(vmid, &mut signals)
+        })?;
+        // A guest that is slow to start one of its services can still be provisioned.
+        steps.run_bare("wait until it has booted", || {
+            await_boot(vmid, None, &mut signals)
         })?;
         learned = provision::provision(steps, vmid, options, policy, signals)?;
     }

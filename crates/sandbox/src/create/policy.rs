@@ -70,10 +70,10 @@ fn section_keys(
         keys.push(KeyChange::Value("egress", "strict".into()));
         keys.push(KeyChange::Value("blocked", "reject".into()));
     }
-    let others = agents
-        .iter()
-        .filter(|it| Some(&it.name) != profile.as_ref());
-    let domains: Vec<_> = others.flat_map(|agent| agent.domains.clone()).collect();
+    // The profile that is named after an agent stands for the preset of that name.
+    let preset = profile.map(|name| format!("@{name}"));
+    let mut domains: Vec<_> = agents.iter().flat_map(|it| it.domains.clone()).collect();
+    domains.retain(|domain| Some(domain) != preset.as_ref());
     if requested.profile.is_none() && !domains.is_empty() {
         keys.push(KeyChange::AddDomains(domains));
     }

@@ -1,12 +1,12 @@
 //! Provisions a running container: installs agents, runs the setup script, switches to the final
 //! policy, and takes the base snapshot.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::snapshots::take_base;
 use agentguard_guard::gather;
-use agentguard_guard::node::filter::records;
+use agentguard_guestfs::briefing;
 use agentguard_plan::command;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::fix::Fix;
@@ -17,7 +17,6 @@ use agentguard_plan::policy::SnapshotMode;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 
-use super::briefing;
 use super::install::{check_agents, check_package_managers, install_agents, refer_to_briefing};
 use super::options::CreateOptions;
 use super::policy::NewPolicy;
@@ -87,13 +86,9 @@ pub fn provision(
         let finding = names_finding(vmid, &names, egress, adds_names);
         steps.findings.push(finding);
     }
-    let plan = records::running(vmid)
-        .context("the container stopped unexpectedly")?
-        .plan;
-    let write = ["sh", "-c", r#"cat >"$0""#, briefing::PATH];
     let what = format!("write {} in the container", briefing::PATH);
     guest.step(steps, what, |guest| {
-        guest.run_as("root", &write, &briefing::text(&plan))?;
+        briefing::create(vmid)?;
         refer_to_briefing(guest, agents)
     })?;
 
