@@ -81,15 +81,6 @@ server_saw '^GET /docs/50%25%20of%20C%23.txt '
 server_saw '^authorization: Bearer made-up-model'
 server_saw '^x-gateway-key: made-up-gateway'
 
-step "A body cannot override the allowed methods"
-for option in --data --form; do
-    asks 101 $option text=_method $shared/echo
-    says '_method' 'status 200'
-    asks 101 $option _method=DELETE $shared/echo
-    says 'has a ._method. field' 'status 403'
-    server_missed .
-done
-
 step "A subscription token passes without a secret, and is refused with one"
 subscribed=(--header 'Authorization: Bearer sk-ant-oat01-own' --json '{}' https://api.anthropic.com/v1/messages)
 ok agentguard set 101 --secrets '' --domains api.anthropic.com

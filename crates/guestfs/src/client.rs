@@ -45,6 +45,27 @@ pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<ContainerChanges>
     })
 }
 
+/// Like [`changes`], but ends the comparison and fails after `limit`.
+pub fn changes_within(
+    old: &Tree,
+    new: &Tree,
+    job: Compare,
+    limit: Duration,
+) -> Result<ContainerChanges> {
+    let worker = Worker::start(new, WorkerJob::Compare(old.root.clone(), job))?;
+    let mut socket = worker.socket.try_clone()?.take(MAX_LIST);
+    // On a timeout, dropping the worker kills it, which also ends the reading thread.
+    let lines = run::with_timeout(limit, move || std::io::read_to_string(&mut socket))??;
+    let files = lines
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
+    Ok(ContainerChanges {
+        files,
+        ..worker.finish()?
+    })
+}
+
 /// Lists the entries at and below `path`. With `since`, lists only those changed after that time.
 pub fn listing(tree: &Tree, path: &Path, since: Option<Timestamp>) -> Result<InodeListing> {
     let worker = Worker::start(

@@ -296,19 +296,16 @@ async fn terminate_tls(
     let supervisor = shared.supervisor.clone();
     let held = upstream.clone();
     let held_inspector = inspector.clone();
-    let memory = shared.memory.clone();
     let respond = move |request, upgrades| {
         let supervisor = supervisor.clone();
         let upstream = held.clone();
         let inspector = held_inspector.clone();
-        let memory = memory.clone();
         async move {
             forward_with_secret(
                 request,
                 &supervisor,
                 &upstream,
                 inspector.as_ref(),
-                &memory,
                 &upgrades,
             )
             .await

@@ -15,14 +15,13 @@ use tokio::sync::mpsc;
 use crate::body::{BodyDirection, ProxyBody, RequestLogEntry, truncate_for_log};
 use crate::git::{PACK_SIGNATURE, PushReader};
 use crate::refusal::{ErrorFormat, ErrorResponse};
-use crate::relay::buffer::MemoryBudget;
 use crate::relay::provider::Provider;
 use crate::relay::{self, Inspector};
 use crate::rules::{self, Mismatch, SecretMatch};
 use crate::supervisor::SupervisorClient;
 use crate::upstream::Upstream;
 use crate::usage::UsageScanner;
-use crate::{anonymous, github, method_override};
+use crate::{anonymous, github};
 use agentguard_proxy_protocol::{self, Grant, HostAccess, ProxyQuery, SupervisorAnswer};
 
 /// Both sides of a WebSocket upgrade, and its log entry.
@@ -182,7 +181,6 @@ struct Exchange<'a> {
     host: &'a str,
     upstream: &'a Upstream,
     inspector: Option<&'a Inspector>,
-    memory: &'a MemoryBudget,
     upgrades: &'a mpsc::Sender<Upgrade>,
     log_entry: &'a Arc<RequestLogEntry>,
 }
@@ -200,11 +198,6 @@ impl Exchange<'_> {
         }
         if let Some(inspector) = self.inspector {
             return inspector.check(request).await;
-        }
-        // The model APIs have no `_method` field, and their requests can be large.
-        if Provider::of_host(self.host).is_none() && matches.iter().any(|found| found.limits_method)
-        {
-            return method_override::check(request, self.memory).await;
         }
         Ok(request.map(ProxyBody::streamed))
     }
@@ -296,7 +289,6 @@ pub async fn forward_with_secret(
     supervisor: &Arc<SupervisorClient>,
     upstream: &Upstream,
     inspector: Option<&Inspector>,
-    memory: &MemoryBudget,
     upgrades: &mpsc::Sender<Upgrade>,
 ) -> Response<ProxyBody> {
     let host = upstream.target.name.as_deref().unwrap_or_default();
@@ -312,7 +304,6 @@ pub async fn forward_with_secret(
         host,
         upstream,
         inspector,
-        memory,
         upgrades,
         log_entry,
     };

@@ -11,7 +11,6 @@ mod exchange;
 mod git;
 mod github;
 mod hello;
-mod method_override;
 mod path;
 mod pattern;
 mod private_ca;

@@ -3,7 +3,6 @@
 use hyper::header::{HOST, HeaderMap};
 use hyper::{Method, Uri};
 
-use crate::method_override::is_override_field;
 use crate::{git, github, path};
 use agentguard_proxy_protocol::{Grant, RequestRule, subscription};
 
@@ -34,8 +33,8 @@ const CREDENTIAL_PARAMETERS: [&str; 8] = [
     "job_token",
 ];
 
-/// Query parameters, besides `_method`, that make a server use a different method or different headers than the proxy
-/// checked.
+/// Query parameters, besides `_method`, that make a server use a different method or different
+/// headers than the proxy checked.
 const OVERRIDE_PARAMETERS: [&str; 2] = ["$httpmethod", "$httpheaders"];
 
 /// Returns the request's host, in lowercase and without the port. Returns `None` if the request
@@ -98,13 +97,22 @@ pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
     }
 }
 
+/// Returns whether a server may read this name of a query parameter as `_method`. PHP turns
+/// dots, spaces and brackets into underscores, and other parsers drop brackets.
+fn is_override_field(encoded: &str) -> bool {
+    let name = path::decode(encoded).to_ascii_lowercase();
+    let word = name.trim_start_matches(['_', '.', ' ', '+', '[', ']']);
+    word.len() < name.len()
+        && word
+            .strip_prefix("method")
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(['[', ']', '\0']))
+}
+
 /// A secret that applies to a request, and any restriction on its use.
 pub struct SecretMatch<'a> {
     pub grant: &'a Grant,
     /// For a push, the only branches that it may change.
     pub branches: Option<&'a [String]>,
-    /// Whether the secret applies to this path only for certain methods.
-    pub limits_method: bool,
 }
 
 /// The reason why no secret applies to a request.
@@ -162,10 +170,9 @@ fn match_grant<'a>(
         return Ok(Some(SecretMatch {
             grant,
             branches: verdict?,
-            limits_method: true,
         }));
     }
-    let applies = |rule: &&RequestRule| {
+    let applies = |rule: &RequestRule| {
         (rule.methods.is_empty()
             || rule
                 .methods
@@ -173,11 +180,9 @@ fn match_grant<'a>(
                 .any(|allowed| allowed == method.as_str()))
             && path::matches(host, &rule.path, uri.path())
     };
-    let rules: Vec<_> = grant.rules.iter().filter(applies).collect();
-    Ok((!rules.is_empty()).then(|| SecretMatch {
+    Ok(grant.rules.iter().any(applies).then_some(SecretMatch {
         grant,
         branches: None,
-        limits_method: rules.iter().all(|rule| !rule.methods.is_empty()),
     }))
 }
 

@@ -1,6 +1,6 @@
 //! The `rebuild` command. Repeats a sandbox's `create`, and then retires the old sandbox.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
@@ -15,14 +15,14 @@ use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::judge::network::without;
 use agentguard_plan::model::text::{count, join};
-use agentguard_pve::container::ConfigSection;
+use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
-use agentguard_pve::property::Nic;
 
 use crate::agents::AgentCatalog;
 use crate::copies::method::hostname;
 use crate::copies::remove::remove_old_templates;
+use crate::create::container::shut_down;
 use crate::create::recipe::Recipe;
 use crate::create::{CreateOptions, CreateResult, Predecessor, SettingsSource, create};
 use crate::destroy::{destroy_confirmed, destroyable};
@@ -77,11 +77,20 @@ fn inherited_config(config: &ConfigSection) -> BTreeMap<String, String> {
     unchanged.chain(nics).collect()
 }
 
-/// Returns the keys that `rebuild` cannot reproduce, and that would be lost with the container.
-fn irreproducible_keys(config: &ConfigSection) -> Vec<&str> {
-    let volumes = config.numbered("mp").chain(config.numbered("unused"));
-    let entries = volumes.chain(&config.raw);
-    entries.map(|entry| entry.key.as_str()).collect()
+/// Fails if the container has settings that `rebuild` cannot reproduce. A volume whose removal is
+/// pending counts too, because it would be destroyed with the container.
+fn require_reproducible(vmid: Vmid, config: &Config) -> Result<()> {
+    let mut lost = BTreeSet::new();
+    for section in [&config.current, &config.pending] {
+        let volumes = section.numbered("mp").chain(section.numbered("unused"));
+        lost.extend(volumes.chain(&section.raw).map(|entry| &entry.key));
+    }
+    ensure!(
+        lost.is_empty(),
+        "CT {vmid} has {}, which a new container would not get; add --keep, and move them afterwards",
+        join(lost)
+    );
+    Ok(())
 }
 
 fn create_options(old: &Container, options: RebuildOptions) -> Result<CreateOptions> {
@@ -95,12 +104,9 @@ fn create_options(old: &Container, options: RebuildOptions) -> Result<CreateOpti
             )
         })?;
     let config = old.config.next_start();
-    let lost = irreproducible_keys(&config);
-    ensure!(
-        options.keep || lost.is_empty(),
-        "CT {vmid} has {}, which a new container would not get; add --keep, and move them afterwards",
-        join(lost)
-    );
+    if !options.keep {
+        require_reproducible(vmid, &old.config)?;
+    }
     let root = disks(&config)
         .find(|disk| disk.key == "rootfs")
         .with_context(|| format!("the root disk of CT {vmid} is not on a storage"))?;
@@ -121,14 +127,6 @@ fn create_options(old: &Container, options: RebuildOptions) -> Result<CreateOpti
     })
 }
 
-fn shut_down(steps: &mut Steps, vmid: Vmid) -> Result<()> {
-    let platform = steps.platform;
-    let shutdown = || platform.pct("shutdown", vmid, &[&option("forceStop", 1)]);
-    steps
-        .run(format!("shut down CT {vmid}"), shutdown)
-        .map(drop)
-}
-
 /// Destroys the old sandbox or, with `keep`, stops and renames it.
 fn retire(steps: &mut Steps, old: &Container, keep: bool) -> Result<()> {
     let platform = steps.platform;
@@ -136,6 +134,7 @@ fn retire(steps: &mut Steps, old: &Container, keep: bool) -> Result<()> {
     let lock = platform.lock_command(vmid)?;
     let id = known_ids(old).first().copied();
     if !keep {
+        require_reproducible(vmid, &platform.container(vmid)?.config)?;
         destroy_confirmed(steps, vmid, id.as_ref())?;
         drop(lock);
         return remove_old_templates(steps);
@@ -172,15 +171,12 @@ pub fn rebuild(steps: &mut Steps, vmid: Vmid, options: RebuildOptions) -> Result
             count(old.config.snapshots.len() as u64, "snapshot")
         ))?;
     }
-    // Two running containers cannot share a static address.
-    let must_stop = platform.is_running(vmid)
-        && Nic::all_in(&old.config.current).any(|nic| nic.address.is_some());
-    if must_stop {
-        shut_down(steps, vmid)?;
-    }
+    let was_running = platform.is_running(vmid);
     let created = create(steps, &options);
     let is_replaced = created.as_ref().is_ok_and(|created| !created.is_refused);
-    if must_stop && !is_replaced {
+    // `create` shuts the old sandbox down if the two have the same static address.
+    let was_stopped = was_running && !platform.is_running(vmid);
+    if was_stopped && !is_replaced {
         let start = || platform.pct("start", vmid, &[]).map(drop);
         steps.try_run(
             format!("start CT {vmid} again"),
@@ -205,8 +201,6 @@ pub fn rebuild(steps: &mut Steps, vmid: Vmid, options: RebuildOptions) -> Result
 
 #[cfg(test)]
 mod tests {
-    use agentguard_pve::container::Config;
-
     use super::*;
 
     #[test]
@@ -214,7 +208,7 @@ mod tests {
         let config = Config::parse(
             b"arch: amd64\ncores: 6\ndev0: /dev/kfd\nhostname: box\nmp0: pool:1,mp=/data\n\
               net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:00:01,ip=dhcp,tag=20\n\
-              parent: agentguard-base\nlxc.prlimit.nofile: 1000\n",
+              parent: agentguard-base\nlxc.prlimit.nofile: 1000\n[pve:pending]\ndelete: mp0\n",
         );
         let inherited = inherited_config(&config.current);
         let options = inherited.iter().map(|(key, value)| option(key, value));
@@ -226,9 +220,10 @@ mod tests {
                 "--net0=name=eth0,bridge=vmbr0,ip=dhcp,tag=20"
             ]
         );
-        assert_eq!(
-            irreproducible_keys(&config.current),
-            ["mp0", "lxc.prlimit.nofile"]
+        let error = require_reproducible("101".parse().unwrap(), &config).unwrap_err();
+        assert!(
+            error.to_string().contains("has lxc.prlimit.nofile, mp0,"),
+            "{error}"
         );
     }
 }

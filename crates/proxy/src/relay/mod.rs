@@ -6,11 +6,11 @@
 //! or not at all.
 
 pub(crate) mod buffer;
-pub(crate) mod cursor;
+mod cursor;
 pub(crate) mod fields;
 pub(crate) mod frames;
 pub(crate) mod hosts;
-pub(crate) mod multipart;
+mod multipart;
 pub(crate) mod payload;
 pub(crate) mod provider;
 pub(crate) mod websocket;

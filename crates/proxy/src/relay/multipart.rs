@@ -50,45 +50,40 @@ fn field_name(part: &[u8]) -> Option<&str> {
     name.filter(|name| is_token(name, b"_-.[]"))
 }
 
-/// Returns the field names of a form, or `None` unless it is in the plain form. `parameters` is the
-/// text after the first `;` of the Content-Type header.
-pub fn field_names<'a>(parameters: &str, body: &'a [u8]) -> Option<Vec<&'a str>> {
-    let boundary = parameters.trim().strip_prefix("boundary=")?;
+/// Checks the field names of a form. `parameters` is the text after the first `;` of the
+/// Content-Type header.
+pub fn check(provider: Provider, parameters: &str, body: &[u8]) -> Result<(), &'static str> {
+    let boundary = parameters
+        .trim()
+        .strip_prefix("boundary=")
+        .ok_or(MALFORMED)?;
     let boundary = boundary
         .strip_prefix('"')
         .and_then(|rest| rest.strip_suffix('"'))
         .unwrap_or(boundary);
     let delimiter = format!("--{boundary}");
     if !is_token(boundary, b"_-.+") || !body.starts_with(delimiter.as_bytes()) {
-        return None;
+        return Err(MALFORMED);
     }
-    let mut names = Vec::new();
     // Every occurrence counts as a delimiter, even in the middle of a line.
     for start in memmem::find_iter(body, &delimiter) {
         let part = &body[start + delimiter.len()..];
         if matches!(part, b"--" | b"--\r\n") {
-            return Some(names);
+            return Ok(());
         }
-        names.push(field_name(part)?);
+        let name = field_name(part).ok_or(MALFORMED)?;
+        let needs_inspection = |field: String| {
+            is_url_field(&field) || field == "tools" || provider.forbids("", &field).is_some()
+        };
+        if name
+            .split(['[', ']', '.'])
+            .map(normalize)
+            .any(needs_inspection)
+        {
+            return Err(
+                "a URL or tool in a form cannot be checked against `domains`; send the request as JSON",
+            );
+        }
     }
-    None
-}
-
-/// Checks that no field of a form names a URL or a tool.
-pub fn check(provider: Provider, parameters: &str, body: &[u8]) -> Result<(), &'static str> {
-    let needs_inspection = |field: String| {
-        is_url_field(&field) || field == "tools" || provider.forbids("", &field).is_some()
-    };
-    if field_names(parameters, body)
-        .ok_or(MALFORMED)?
-        .into_iter()
-        .flat_map(|name| name.split(['[', ']', '.']))
-        .map(normalize)
-        .any(needs_inspection)
-    {
-        return Err(
-            "a URL or tool in a form cannot be checked against `domains`; send the request as JSON",
-        );
-    }
-    Ok(())
+    Err(MALFORMED)
 }

@@ -17,12 +17,12 @@ use crate::refusal::ErrorResponse;
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 
 fn unsupported(what: &str) -> ErrorResponse {
-    let why = format!("this request must {what}, so that it can be checked");
+    let why = format!("under an allowlist, a request must {what}, so that it can be checked");
     ErrorResponse::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, why)
 }
 
 /// Returns the header's only value, or an empty string if it is absent.
-pub fn single(headers: &HeaderMap, name: HeaderName) -> Result<&str, ErrorResponse> {
+fn single(headers: &HeaderMap, name: HeaderName) -> Result<&str, ErrorResponse> {
     let mut values = headers.get_all(&name).into_iter();
     let first = values.next().map_or(Some(""), |value| value.to_str().ok());
     first
@@ -60,15 +60,6 @@ fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, Error
     }
 }
 
-/// Returns the body as the server reads it, after any decompression.
-pub fn decoded<'a>(headers: &HeaderMap, body: &'a [u8]) -> Result<Cow<'a, [u8]>, ErrorResponse> {
-    let transfer_encoding = single(headers, TRANSFER_ENCODING)?.to_ascii_lowercase();
-    if !matches!(transfer_encoding.as_str(), "" | "chunked") {
-        return Err(unsupported("use no transfer encoding other than chunked"));
-    }
-    decompress(single(headers, CONTENT_ENCODING)?, body)
-}
-
 /// Returns the hosts that a request body names. A body that cannot be inspected is refused.
 pub fn named_hosts(
     provider: Provider,
@@ -78,7 +69,15 @@ pub fn named_hosts(
     if body.is_empty() {
         return Ok(Hosts::default());
     }
-    let body = decoded(headers, body)?;
+    if !matches!(
+        single(headers, TRANSFER_ENCODING)?
+            .to_ascii_lowercase()
+            .as_str(),
+        "" | "chunked"
+    ) {
+        return Err(unsupported("use no transfer encoding other than chunked"));
+    }
+    let body = decompress(single(headers, CONTENT_ENCODING)?, body)?;
     let content_type = single(headers, CONTENT_TYPE)?;
     let (media_type, parameters) = content_type.split_once(';').unwrap_or((content_type, ""));
     let is_json = match media_type.trim().to_ascii_lowercase().as_str() {

@@ -66,8 +66,6 @@ pub struct ContainerCopy<P: CopyPlatform = LocalNode> {
     pub claim: P::Claim,
     pub record: CopyRecord,
     pub origin: CopyOrigin,
-    /// The paths of the source's logins, which the copy does not have.
-    pub removed_logins: Vec<String>,
     identity: CopyIdentity,
 }
 
@@ -216,7 +214,8 @@ impl<P: CopyPlatform> ContainerCopy<P> {
             macs: &macs,
             options: &arguments,
         };
-        self.removed_logins = platform.clone_container(&self.claim, &new, state, interfaces)?;
+        self.record.removed_logins =
+            platform.clone_container(&self.claim, &new, state, interfaces)?;
         // Use the source's current firewall file, because a template's file dates from when it was
         // created.
         platform.replace_firewall_file(vmid, source.firewall.as_deref())?;
@@ -278,6 +277,18 @@ impl<P: CopyPlatform> ContainerCopy<P> {
     }
 }
 
+fn login_warning(source: Vmid, logins: &[String]) -> Option<Finding> {
+    if logins.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "the copy is not signed in, because sharing a login would sign CT {source} out: {}",
+        join(logins)
+    );
+    let fix = "sign in again in the copy, or give it an API key or a long-lived token";
+    Some(Finding::warn(Id::CopyLogin, message).fix(fix))
+}
+
 fn make_once<P: CopyPlatform>(
     steps: &mut Steps<P>,
     source: &Container,
@@ -311,7 +322,6 @@ fn make_once<P: CopyPlatform>(
         claim,
         record,
         origin: origin.clone(),
-        removed_logins: Vec::new(),
         identity,
     };
     let build = || {
@@ -319,16 +329,12 @@ fn make_once<P: CopyPlatform>(
             copy.clone_volumes(platform, source, is_full, options)?;
             copy.change_settings(platform, &node, options.addresses)
         })?;
-        if !copy.removed_logins.is_empty() {
-            let message = format!(
-                "the copy is not signed in, because sharing a login would sign CT {} out: {}",
-                source.vmid,
-                join(&copy.removed_logins)
-            );
-            let fix = "sign in again in the copy, or give it an API key or a long-lived token";
-            steps
-                .findings
-                .push(Finding::warn(Id::CopyLogin, message).fix(fix));
+        if options.purpose != CopyPurpose::Template {
+            // The logins are already missing if the origin is one of agentguard's templates.
+            let template = platform.copy_record(origin.vmid);
+            let mut logins = template.map(|it| it.removed_logins).unwrap_or_default();
+            logins.extend_from_slice(&copy.record.removed_logins);
+            steps.findings.extend(login_warning(source.vmid, &logins));
         }
         copy.write_policy(steps, source.vmid, options.purpose)
     };

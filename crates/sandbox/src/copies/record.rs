@@ -59,6 +59,9 @@ pub struct CopyRecord {
     /// Whether `create` has relaxed the container's policy for an installation.
     #[serde(default)]
     pub is_installing: bool,
+    /// The paths of the source's logins that were removed from the copy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_logins: Vec<String>,
 }
 
 impl CopyRecord {
@@ -73,6 +76,7 @@ impl CopyRecord {
             template_of: None,
             slot: None,
             is_installing: false,
+            removed_logins: Vec::new(),
         }
     }
 

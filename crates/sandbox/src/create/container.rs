@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use agentguard_admin::change::section::drop_section;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::labels::remove_line_from_notes;
-use agentguard_guard::node::proxmox::pct::option;
+use agentguard_guard::node::proxmox::pct::{option, pct};
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_guard::state::Location;
 use agentguard_plan::judge::facts::Node;
@@ -148,4 +148,12 @@ pub fn fix_root_permissions(vmid: Vmid) -> Result<()> {
     };
     fs::set_permissions(&root, Permissions::from_mode(0o755))
         .with_context(|| format!("cannot change the mode of {}", root.display()))
+}
+
+/// Shuts a container down, and stops it if it does not comply.
+pub fn shut_down(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+    let shutdown = || pct("shutdown", vmid, &[&option("forceStop", 1)]);
+    steps
+        .run_bare(format!("shut down CT {vmid}"), shutdown)
+        .map(drop)
 }

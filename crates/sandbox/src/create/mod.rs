@@ -17,7 +17,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::labels::add_to_notes;
 use agentguard_guard::gather;
-use agentguard_guard::node::container::quarantine_flag;
+use agentguard_guard::node::container::{lxc, quarantine_flag};
 use agentguard_guard::node::host::service;
 use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
 use agentguard_guard::node::proxmox::{pct, policy_store};
@@ -27,6 +27,7 @@ use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::name::Domain;
 use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
 use agentguard_sys::signals::Signals;
 
 use crate::exec::await_online;
@@ -34,7 +35,7 @@ use crate::exec::boot::await_boot;
 use crate::hostname;
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 pub use choose::public_keys;
-use container::{UncommittedContainer, create_container, fix_root_permissions, undo};
+use container::{UncommittedContainer, create_container, fix_root_permissions, shut_down, undo};
 pub use options::{CreateOptions, Predecessor, RequestedSettings, SettingsSource};
 use policy::NewPolicy;
 use recipe::Recipe;
@@ -95,19 +96,26 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
     });
     let checked = network::check(steps, &mut created, options.verify.as_ref());
     created.is_refused = steps.findings.iter().any(Finding::refuses);
-    // Only a replacement is still uncommitted here.
+    // Only a replacement is still uncommitted here. It needs its recipe, because the old one is
+    // about to be deleted.
     if let Some(replacement) = uncommitted {
-        match checked.and_then(|()| created.require_working(&steps.findings)) {
+        let working = checked.and_then(|()| created.require_working(&steps.findings));
+        match working.and_then(|()| save_recipe(vmid, options)) {
             Ok(()) => replacement.commit(steps)?,
             Err(error) => return Err(abort(steps, &node, vmid, Some(replacement), &error)),
         }
     } else {
+        if created.started
+            && let Err(error) = save_recipe(vmid, options)
+        {
+            let message = "could not record the options, so `rebuild` cannot repeat them";
+            let warning = Finding::warn(Id::Step, message).because(format!("{error:#}"));
+            steps.findings.push(warning);
+        }
         checked?;
     }
     if created.started {
-        let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
-        save_recipe(steps, &identity, options);
-        created.describe_access(options, &identity.policy.listed_secrets());
+        created.describe_access(options, &identity(vmid)?.policy.listed_secrets());
     }
     Ok(created)
 }
@@ -127,13 +135,16 @@ fn abort(
     }
 }
 
-fn save_recipe(steps: &mut Steps, identity: &Identity, options: &CreateOptions) {
-    let id = identity.known_id().context("the container has no id");
-    if let Err(error) = id.and_then(|id| Recipe::new(id, options).save()) {
-        let message = "could not record the options, so `rebuild` cannot repeat them";
-        let warning = Finding::warn(Id::Step, message).because(format!("{error:#}"));
-        steps.findings.push(warning);
-    }
+fn identity(vmid: Vmid) -> Result<Identity> {
+    Ok(Identity::of(
+        &gather::container(vmid)?,
+        &policy_store::policy(),
+    ))
+}
+
+fn save_recipe(vmid: Vmid, options: &CreateOptions) -> Result<()> {
+    let id = identity(vmid)?.known_id();
+    Recipe::new(id.context("the container has no id")?, options).save()
 }
 
 /// The outcome of the first start.
@@ -182,6 +193,13 @@ fn launch(
     // it runs.
     if signals.is_none() {
         commit(steps)?;
+    }
+    // Two running containers cannot share a static address.
+    if let Some(Predecessor { container: old, .. }) = options.predecessor()
+        && lxc::running().contains(&old.vmid)
+        && Nic::all_in(&old.config.current).any(|nic| nic.address.is_some())
+    {
+        shut_down(steps, old.vmid)?;
     }
     steps.run_bare("start the container", || pct::start_with_diagnosis(vmid))?;
     let mut learned = None;

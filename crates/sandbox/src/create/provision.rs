@@ -92,7 +92,7 @@ pub fn provision(
         refer_to_briefing(guest, agents)
     })?;
 
-    // The agents run only now, because all names were allowed until here.
+    // Start the agents only under the final policy, because the installation allows every name.
     check_agents(steps, guest, agents)?;
     if is_new && egress != Egress::None {
         let what = "use apt, npm and pip under the final policy";

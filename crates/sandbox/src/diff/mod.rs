@@ -4,6 +4,7 @@ pub(crate) mod states;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
@@ -75,6 +76,15 @@ pub struct PatchResult {
     pub patch: String,
 }
 
+fn job(path: PathBuf, all: bool) -> Compare {
+    Compare {
+        path: path.into(),
+        all,
+        since: None,
+        inputs: Vec::new(),
+    }
+}
+
 fn require_complete(missing: Option<String>) -> Result<()> {
     if let Some(path) = missing {
         bail!(
@@ -87,19 +97,23 @@ fn require_complete(missing: Option<String>) -> Result<()> {
 // Each method unmounts the volumes before any output is written, because a pager can block the
 // output indefinitely.
 impl StatePair {
+    /// Returns the changes that `compare` would list by default, or fails after `limit`.
+    pub fn changes_within(self, limit: Duration) -> Result<ContainerChanges> {
+        client::changes_within(
+            &self.old.tree,
+            &self.new.tree,
+            job("/".into(), false),
+            limit,
+        )
+    }
+
     /// Lists the changes below `path`.
     pub fn compare(self, path: PathBuf, all: bool) -> Result<DiffResult> {
-        let job = Compare {
-            path: path.into(),
-            all,
-            since: None,
-            inputs: Vec::new(),
-        };
         Ok(DiffResult {
             vmid: self.vmid,
             from: self.from.to_string(),
             to: self.to.to_string(),
-            changes: client::changes(&self.old.tree, &self.new.tree, job)?,
+            changes: client::changes(&self.old.tree, &self.new.tree, job(path, all))?,
         })
     }
 

@@ -11,7 +11,7 @@ use agentguard_guestfs::changes::{ContainerChanges, FileChange, FileKind};
 use agentguard_plan::command;
 use agentguard_plan::judge::snapshots::BASE;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::text::{count, join};
+use agentguard_plan::model::text::{count, join, sanitize};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
@@ -20,15 +20,18 @@ use super::session::RunSession;
 use crate::diff;
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the comparison may hold the source's lock. The guest chooses how many files it has.
+const COMPARE_LIMIT: Duration = Duration::from_secs(20);
 const MAX_EXAMPLES: usize = 3;
 
 /// Paths that Proxmox, agentguard or the first boot write, so that a copy gets its own versions.
 #[rustfmt::skip]
-const GENERATED: [&str; 14] = [
-    "/etc/hostname", "/etc/hosts", "/etc/network/interfaces", "/etc/systemd/network/",
+const GENERATED: [&str; 18] = [
+    "/etc/hostname", "/etc/hosts", "/etc/network/interfaces", "/etc/systemd/network/eth",
     "/etc/machine-id", "/var/lib/dbus/", "/etc/ssh/ssh_host_", "/var/lib/wtmpdb/",
-    "/var/lib/lastlog/", "/etc/environment", "/etc/ssl/", "/etc/pki/", "/var/lib/ca-certificates/",
-    "/etc/ca-certificates.conf",
+    "/var/lib/lastlog/", "/etc/environment", "/etc/bash.bashrc", "/etc/bash/bashrc",
+    "/etc/zsh/zshenv", "/etc/ssl/certs/", "/etc/pki/ca-trust/extracted/", "/etc/pki/tls/certs/",
+    "/var/lib/ca-certificates/", "/etc/ca-certificates.conf",
 ];
 
 fn is_users_change(change: &FileChange) -> bool {
@@ -60,8 +63,8 @@ fn compare(vmid: Vmid) -> Result<Option<String>> {
     }
     // The lock keeps other commands from cloning or replacing the base while it is mounted.
     let _lock = CommandLock::within(vmid, LOCK_TIMEOUT)?;
-    let result = diff::open(vmid, BASE, "now")?.compare("/".into(), false)?;
-    Ok(describe(&result.changes))
+    let changes = diff::open(vmid, BASE, "now")?.changes_within(COMPARE_LIMIT)?;
+    Ok(describe(&changes))
 }
 
 /// A comparison that runs in the background while the copy boots.
@@ -79,7 +82,12 @@ impl RunSession<'_> {
     pub fn await_base_check(&mut self, job: &mut RunJob, timeout: Duration) -> Option<Finding> {
         let result = self.base_check.as_ref()?.0.recv_timeout(timeout).ok()?;
         self.base_check = None;
-        let changes = result.ok()?;
+        let changes = result
+            .inspect_err(|error| {
+                let note = format!("the source could not be compared with its base: {error:#}");
+                job.report.notes.push(sanitize(&note));
+            })
+            .ok()?;
         job.report.source_differs = Some(changes.is_some());
         let vmid = self.options.source;
         let message = format!(

@@ -360,7 +360,7 @@ impl RunSession<'_> {
         }
         let vmid = copy.claim.vmid;
         self.origin = Some(copy.origin);
-        self.removed_logins = copy.removed_logins;
+        self.removed_logins = copy.record.removed_logins;
         self.base_check = Some(BaseCheck::start(options.source)?);
         let signals = self.signals.insert(Signals::catch()?);
         // From now on, commands on the source also apply to the copy. Catch up with any that ran
