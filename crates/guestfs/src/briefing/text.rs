@@ -154,7 +154,7 @@ mod tests {
         They can allow it on the Proxmox node with `agentguard allow CONTAINER NAME`.\n";
 
     fn current() -> String {
-        let policy = "egress = 'allowlist'\ndomains = ['new.example.org']\nallow = ['10.0.0.0/24']";
+        let policy = "[defaults]\negress = 'allowlist'\ndomains = ['new.example.org']\nallow = ['10.0.0.0/24']";
         render(&plan(STATIC, policy))
     }
 

@@ -182,7 +182,7 @@ mod tests {
         };
         assert_eq!(
             domains(""),
-            "ab.chatgpt.com, api.openai.com, auth.openai.com, chatgpt.com, raw.githubusercontent.com"
+            "ab.chatgpt.com, api.openai.com, auth.openai.com, chatgpt.com"
         );
         assert_eq!(
             domains("[presets]\ncodex = ['*.example.org']"),
