@@ -13,9 +13,9 @@ IFS=, read -ra agents <<<"${AGENTS:?}"
 make_repository /root/app
 
 step "The commands secret set, create and run produce a commit"
+same "the apt mirror's SRV record" "$(dig +short SRV _http._tcp.deb.debian.org)" '0 0 80 debian.example.net.'
 create_sandbox box "${agents[@]}"
 omits 'github|nodejs\.org'
-holds "apt asked for the mirror's SRV record" grep -q 'query\[SRV\] _http._tcp.deb.debian.org' /var/log/node/dnsmasq-router.log
 for agent in "${agents[@]}"; do
     commits box "$agent"
     billed_to "${api_keys[${secret_of[$agent]}]}" "${host_of[$agent]}"
