@@ -66,7 +66,7 @@ login_token='sk-ant-oat01-made-up-[0-9_]+'
 export CLAUDE_CODE_OAUTH_TOKEN=$subscription_token
 
 step "A subscription token is not billed to the node's key"
-fails agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[hello]]'
+exits 125 agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[hello]]'
 says 'subscription token'
 
 step "A run can use a subscription token under strict"

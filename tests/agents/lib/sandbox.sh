@@ -37,10 +37,19 @@ billed_to() {
     : >"$models_log"
 }
 
-# nothing_denied CT: asserts that the container's log has no blocked packet, denied lookup or refused request.
+denials_of() {
+    agentguard log "$1" --json | jq --raw-output '.events[] | select((.kind | IN("blocked", "lookup")) or .request.refused) | .text'
+}
+
+was_denied() { grep -qF "$2" <<<"$(denials_of "$1")"; }
+
+# nothing_denied CT: asserts that the container's log has no blocked packet, denied lookup or refused request. A
+# deliberate lookup first shows that denials are logged, and that the log is up to date.
 nothing_denied() {
-    same "what CT $1 was denied" "$(agentguard log "$1" --json |
-        jq --raw-output 'select((.kind | IN("blocked", "lookup")) or .request.refused) | .text')" ''
+    local marker=marker-$checks.example.com
+    fails agentguard exec "$1" -- getent hosts "$marker."
+    eventually "the log shows a denied lookup" was_denied "$1" "$marker"
+    same "what CT $1 was denied" "$(denials_of "$1" | sed '/^marker-/d')" ''
 }
 
 # commits CT AGENT [RUN-OPTION...]: asserts that a run of the agent produces a commit, and is denied nothing.
