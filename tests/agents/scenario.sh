@@ -57,6 +57,7 @@ if [[ ,$AGENTS, == *,codex,* ]]; then
     ok agentguard exec box --workdir /srv/app -- codex exec 'SHOUT[[good evening]]'
     holds "codex answers" grep -q 'GOOD EVENING' <<<"$out"
     same "requests to the API" "$(grep api.openai.com "$models_log")" ''
+    same "requests for the account's connectors" "$(grep /mcp "$models_log")" ''
     billed_to 'eyJ.*made-up' chatgpt.com
     nothing_denied box
 fi

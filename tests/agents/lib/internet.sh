@@ -39,11 +39,12 @@ serve_names() {
         ip daddr $address tcp dport 80 dnat to $address:$((port + 1)); ip daddr $address tcp dport 443 dnat to $address:$((port + 2)); }; }"
 }
 
-# Restarts the router's resolver with more options. It also rereads the records.
+# Restarts the router's resolver with more options. It also rereads the records. Its DHCP clients no longer renew every
+# few seconds, which would exceed agentguard's rate limit and appear in the log.
 restart_resolver() {
     local pid command
     pid=$(cat /run/node/dnsmasq-router.pid)
-    mapfile -d '' command <"/proc/$pid/cmdline"
+    mapfile -d '' command < <(grep --null-data -v option:T1 "/proc/$pid/cmdline")
     kill "$pid"
     timeout 10 tail --pid "$pid" --sleep-interval 0.05 --follow /dev/null
     ip netns exec router "${command[@]}" "$@"
