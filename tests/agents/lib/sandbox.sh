@@ -38,7 +38,7 @@ billed_to() {
 }
 
 denials_of() {
-    agentguard log "$1" --json | jq --raw-output '.events[] | select((.kind | IN("blocked", "lookup")) or .request.refused) | .text'
+    agentguard log "$1" --json | jq --compact-output '.events[] | select((.kind | IN("blocked", "lookup")) or .request.refused)'
 }
 
 was_denied() { grep -qF "$2" <<<"$(denials_of "$1")"; }
@@ -49,7 +49,7 @@ nothing_denied() {
     local marker=marker-$checks.example.com
     fails agentguard exec "$1" -- getent hosts "$marker."
     eventually "the log shows a denied lookup" was_denied "$1" "$marker"
-    same "what CT $1 was denied" "$(denials_of "$1" | sed '/^marker-/d')" ''
+    same "what CT $1 was denied" "$(denials_of "$1" | sed '/"name":"marker-/d')" ''
 }
 
 # commits CT AGENT [RUN-OPTION...]: asserts that a run of the agent produces a commit, and is denied nothing.
@@ -73,6 +73,8 @@ converses() {
     : >"$models_log"
     open_terminal agentguard exec "$1" --workdir "$3" -- "$2"
     if await_screen "${prompt_of[$2]}"; then
+        # Some questions appear only after the prompt.
+        sleep 2
         type_line 'SHOUT[[good morning]]'
         holds "$2 answers" await_screen 'GOOD MORNING'
     else

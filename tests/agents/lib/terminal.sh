@@ -23,9 +23,11 @@ await_screen() {
     screen_shows "$1"
 }
 
-# type_line TEXT: types the text and presses Enter. An Enter that follows at once would count as pasted text.
+# type_line TEXT: types the text, and presses Enter once it appears. An Enter that arrives together with the text
+# would count as part of a paste.
 type_line() {
     tmux send-keys -t test -l "$1"
-    sleep 1
+    await_screen "${1//[^[:alnum:] ]/.}" >/dev/null || true
+    sleep 0.5
     tmux send-keys -t test Enter
 }
