@@ -71,7 +71,7 @@ exits 125 agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[
 says 'subscription token'
 
 step "A run can use a subscription token under strict"
-ok agentguard set box --secrets --egress strict
+ok agentguard set box --secrets '' --egress strict
 commits box claude --env CLAUDE_CODE_OAUTH_TOKEN
 billed_to "$subscription_token" api.anthropic.com
 
