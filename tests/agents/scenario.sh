@@ -13,9 +13,9 @@ IFS=, read -ra agents <<<"${AGENTS:?}"
 make_repository /root/app
 
 step "The commands secret set, create and run produce a commit"
+same "the apt mirror's SRV record" "$(dig +short SRV _http._tcp.deb.debian.org)" '0 0 80 debian.example.net.'
 create_sandbox box "${agents[@]}"
 omits 'github|nodejs\.org'
-holds "apt asked for the mirror's SRV record" grep -q 'query\[SRV\] _http._tcp.deb.debian.org' /var/log/node/dnsmasq-router.log
 for agent in "${agents[@]}"; do
     commits box "$agent"
     billed_to "${api_keys[${secret_of[$agent]}]}" "${host_of[$agent]}"
@@ -57,6 +57,7 @@ if [[ ,$AGENTS, == *,codex,* ]]; then
     ok agentguard exec box --workdir /srv/app -- codex exec 'SHOUT[[good evening]]'
     holds "codex answers" grep -q 'GOOD EVENING' <<<"$out"
     same "requests to the API" "$(grep api.openai.com "$models_log")" ''
+    same "requests for the account's connectors" "$(grep /mcp "$models_log")" ''
     billed_to 'eyJ.*made-up' chatgpt.com
     nothing_denied box
 fi
@@ -66,11 +67,11 @@ login_token='sk-ant-oat01-made-up-[0-9_]+'
 export CLAUDE_CODE_OAUTH_TOKEN=$subscription_token
 
 step "A subscription token is not billed to the node's key"
-fails agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[hello]]'
+exits 125 agentguard run box --env CLAUDE_CODE_OAUTH_TOKEN -- claude -p 'SHOUT[[hello]]'
 says 'subscription token'
 
 step "A run can use a subscription token under strict"
-ok agentguard set box --secrets --egress strict
+ok agentguard set box --secrets '' --egress strict
 commits box claude --env CLAUDE_CODE_OAUTH_TOKEN
 billed_to "$subscription_token" api.anthropic.com
 
