@@ -97,4 +97,6 @@ step "A signed-in sandbox is not billed to the node's key"
 ok agentguard set box --secrets anthropic
 fails agentguard exec box -- claude -p 'SHOUT[[hello]]'
 says 'subscription token'
+fails ip netns exec admin ssh "agent@$(agentguard status box --json | jq -r '.containers[0].addresses[0]')" "claude -p 'SHOUT[[hello]]'"
+says 'subscription token'
 same "requests for the model" "$(grep /v1/messages "$models_log")" ''

@@ -48,6 +48,8 @@ pub struct Agent {
     /// The files that may hold a refresh token, relative to the home directory.
     #[serde(default)]
     pub logins: Vec<String>,
+    /// Shell code that runs whenever the agent is started, and may change its arguments.
+    pub launcher: Option<String>,
     /// The files to write in the guest. A path is absolute or starts with `~/`. A file that starts
     /// with `#!` is made executable.
     #[serde(default)]
@@ -75,6 +77,10 @@ impl Agent {
                 "`{key}` must be a single name, but is `{value}`"
             );
         }
+        ensure!(
+            !agent.command.contains('/'),
+            "`command` must be a program's name, without a directory"
+        );
         for domain in &mut agent.domains {
             *domain = arguments::domain(domain).map_err(|problem| anyhow!("domains: {problem}"))?;
         }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use agentguard_admin::change::steps::Steps;
 use agentguard_guestfs::job::AGENT;
+use agentguard_plan::model::text::shell_quote;
 
 use super::provisioner::Provisioner;
 use crate::agents::Agent;
@@ -17,6 +18,20 @@ const WRITE_FILE: &str =
 /// Runs as root, because the setup script may have replaced the file with one that root owns.
 const APPEND_LINE: &str =
     r#"cd ~agent && mkdir -p "$(dirname "$1")" && printf '\n%s\n' "$2" >>"$1""#;
+
+/// This directory precedes npm's in `PATH`, so a launcher survives an update of its agent.
+const LAUNCHER_DIRECTORY: &str = "/usr/local/sbin";
+
+/// Returns a script that runs `code`, and then the program that npm installed.
+fn launcher(command: &str, code: &str) -> String {
+    let command = shell_quote(command);
+    format!(
+        "#!/bin/sh\n# Written by agentguard.\n{code}\n\
+         program=$(PATH=/usr/local/bin:/usr/bin && command -v {command}) ||\n    \
+         {{ echo {command} is not installed >&2 && exit 127; }}\n\
+         exec \"$program\" \"$@\"\n"
+    )
+}
 
 fn write_file(guest: &mut Provisioner, path: &str, content: &str) -> Result<()> {
     // Commands start in their user's home directory.
@@ -62,6 +77,10 @@ pub fn install_agents(
             // An empty file lets the setup script append instructions that the user owns.
             if let Some(path) = &agent.instructions {
                 write_file(guest, &format!("~/{path}"), "")?;
+            }
+            if let Some(code) = &agent.launcher {
+                let path = format!("{LAUNCHER_DIRECTORY}/{}", agent.command);
+                write_file(guest, &path, &launcher(&agent.command, code))?;
             }
             let mut files = agent.files.iter();
             files.try_for_each(|(path, content)| write_file(guest, path, content))

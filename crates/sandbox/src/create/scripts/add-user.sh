@@ -10,6 +10,15 @@ echo 'agent ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/agent
 chmod 440 /etc/sudoers.d/agent
 cp /root/.ssh/authorized_keys "$home/.ssh/"
 
+# The agents' launchers are in /usr/local/sbin. That directory is in the PATH of root, sudo and
+# systemd, but on Debian not in that of a user's SSH commands and login shells.
+grep -qs '^PATH=' /etc/environment ||
+    printf '\nPATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n' >>/etc/environment
+mkdir -p /etc/profile.d
+cat >/etc/profile.d/agentguard-path.sh <<'PROFILE'
+case :$PATH: in *:/usr/local/sbin:*) ;; *) PATH=/usr/local/sbin:$PATH ;; esac
+PROFILE
+
 # This is the system-wide file, so that any other identity takes precedence.
 printf '[user]\n\tname = agent\n\temail = agent@%s.invalid\n' "$1" >>/etc/gitconfig
 # Without this setting, pip refuses to install outside a virtual environment. It installs into
