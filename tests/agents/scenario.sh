@@ -83,7 +83,7 @@ nothing_denied box
 
 step "A copy does not have the login, and the sandbox can still refresh it"
 ok agentguard exec box -- sed -i 's/"expiresAt":[0-9]*/"expiresAt":1/' .claude/.credentials.json
-ok agentguard snapshot box --base
+ok agentguard snapshot box --base --yes
 fails agentguard run box -- claude -p 'SHOUT[[hello]]'
 says 'copy is not signed in' 'Not logged in'
 [[ ,$AGENTS, != *,codex,* ]] || says 'codex/auth.json'
