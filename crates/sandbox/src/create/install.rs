@@ -24,9 +24,17 @@ fn write_file(guest: &mut Provisioner, path: &str, content: &str) -> Result<()> 
         Some(relative) => (AGENT, format!("./{relative}")),
         None => ("root", path.into()),
     };
-    let mode = if content.starts_with("#!") { "755" } else { "644" };
+    let mode = if content.starts_with("#!") {
+        "755"
+    } else {
+        "644"
+    };
     guest
-        .run_as(user, &["sh", "-c", WRITE_FILE, "sh", &target, mode], content)
+        .run_as(
+            user,
+            &["sh", "-c", WRITE_FILE, "sh", &target, mode],
+            content,
+        )
         .with_context(|| format!("cannot write {path}"))
 }
 
