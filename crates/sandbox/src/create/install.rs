@@ -27,9 +27,11 @@ fn launcher(command: &str, code: &str) -> String {
     let command = shell_quote(command);
     format!(
         "#!/bin/sh\n# Written by agentguard.\n{code}\n\
-         program=$(PATH=/usr/local/bin:/usr/bin && command -v {command}) ||\n    \
-         {{ echo {command} is not installed >&2 && exit 127; }}\n\
-         exec \"$program\" \"$@\"\n"
+         for program in /usr/local/bin/{command} /usr/bin/{command}; do\n    \
+         [ ! -x \"$program\" ] || exec \"$program\" \"$@\"\n\
+         done\n\
+         echo {command} is not installed >&2\n\
+         exit 127\n"
     )
 }
 
