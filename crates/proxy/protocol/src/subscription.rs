@@ -24,8 +24,8 @@ pub fn sign_in_token(host: &str, text: &str) -> Option<&'static str> {
 pub fn conflict(token: &str, secret: &str) -> String {
     format!(
         "{token} cannot be used while the container has the secret {secret}, whose key would be \
-         billed instead; remove the secret from the container with `agentguard set CT --secrets`, \
-         or sign out; {ADVICE}"
+         billed instead; remove the secret from the container with `agentguard set CT --secrets ''`, \
+         listing any others that it keeps, or sign out; {ADVICE}"
     )
 }
 
