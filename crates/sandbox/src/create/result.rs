@@ -15,7 +15,7 @@ use agentguard_plan::model::secret::SecretName;
 use agentguard_plan::model::text::join_commas;
 use agentguard_pve::id::Vmid;
 
-use super::options::CreateOptions;
+use super::options::{CreateOptions, SettingsSource};
 use crate::agents::Agent;
 
 /// The result of `create`.
@@ -78,6 +78,12 @@ impl CreateResult {
             .iter()
             .flat_map(|it| next_steps(it, &hostname, secrets));
         self.next = for_agents.collect();
+        let is_static =
+            matches!(&options.settings, SettingsSource::Requested(it) if it.address.is_some());
+        if is_static && !agents.is_empty() {
+            let advice = "the copy of a run uses DHCP; if the bridge has none, give `run` a free address with --ip";
+            self.next.push(Fix::advice(advice));
+        }
         if self.next.is_empty() {
             let shell = command!["agentguard", "exec", hostname];
             self.next.push(Fix::run("to open a shell", shell));

@@ -26,7 +26,8 @@ const MAX_EXAMPLES: usize = 3;
 
 /// Paths that Proxmox, agentguard or the first boot write, so that a copy gets its own versions.
 #[rustfmt::skip]
-const GENERATED: [&str; 18] = [
+const GENERATED: [&str; 19] = [
+    "/etc/agentguard",
     "/etc/hostname", "/etc/hosts", "/etc/network/interfaces", "/etc/systemd/network/eth",
     "/etc/machine-id", "/var/lib/dbus/", "/etc/ssh/ssh_host_", "/var/lib/wtmpdb/",
     "/var/lib/lastlog/", "/etc/environment", "/etc/bash.bashrc", "/etc/bash/bashrc",
@@ -45,7 +46,9 @@ fn is_users_change(change: &FileChange) -> bool {
 fn describe(changes: &ContainerChanges) -> Option<String> {
     let files = changes.files.iter().filter(|it| is_users_change(it));
     let packages = changes.packages.iter().map(|package| &package.name);
-    let names: Vec<_> = packages.chain(files.map(|change| &change.path)).collect();
+    let mut names: Vec<_> = packages.chain(files.map(|change| &change.path)).collect();
+    // Dotfiles come last, because most of them are the state that an agent keeps for itself.
+    names.sort_by_key(|name| name.contains("/."));
     let examples = join(names.iter().take(MAX_EXAMPLES));
     match names.len() {
         0 => None,

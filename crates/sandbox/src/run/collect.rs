@@ -148,9 +148,15 @@ impl RunSession<'_> {
     pub fn inspect(&mut self, job: &mut RunJob, copy: &Container) -> Result<()> {
         let _ = denial_log::flush(copy.vmid);
         // Add the proxy's traffic, which is sent from the node and never crosses the copy's NIC.
-        if let Some((bytes, totals)) = job.report.bytes.as_mut().zip(proxy::totals(copy.vmid)) {
-            bytes.sent = bytes.sent.saturating_add(totals.sent);
-            bytes.received = bytes.received.saturating_add(totals.received);
+        // Its totals omit connections that are still open, whose requests have been logged.
+        job.read_log();
+        let logged = job.usage.request_bytes();
+        if let Some(bytes) = &mut job.report.bytes {
+            let totals = proxy::totals(copy.vmid).unwrap_or_default();
+            bytes.sent = bytes.sent.saturating_add(totals.sent.max(logged.sent));
+            bytes.received = bytes
+                .received
+                .saturating_add(totals.received.max(logged.received));
         }
         if let Some(warning) = self.await_base_check(job, BASE_CHECK_TIMEOUT) {
             job.report.notes.push(warning.message);

@@ -248,6 +248,20 @@ impl NetworkUsage {
         (self.suggested.len() < MAX_DENIED && self.suggested.insert(entry.clone())).then_some(entry)
     }
 
+    /// Returns the size of the bodies of all requests to hosts that have a secret.
+    pub fn request_bytes(&self) -> TrafficBytes {
+        let sum = |size: fn(&Requests) -> u64| {
+            self.requests
+                .values()
+                .map(size)
+                .fold(0, u64::saturating_add)
+        };
+        TrafficBytes {
+            sent: sum(|requests| requests.sent),
+            received: sum(|requests| requests.received),
+        }
+    }
+
     /// Returns one entry per denied target, most frequent first.
     fn denied(&self) -> Vec<Denied> {
         let entry = |(target, count): (&String, &u64)| Denied {
