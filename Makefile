@@ -1,5 +1,6 @@
 VERSION := $(shell sed -n '/^\[workspace\.package\]/,/^\[/s/^version = "\(.*\)"/\1/p' Cargo.toml)
 DEB := target/deb/agentguard_$(VERSION)_$(shell dpkg --print-architecture).deb
+PLUGIN_DEB := target/deb/agentguard-plugin_$(VERSION)_all.deb
 
 # To test against Proxmox's own code, name a root that contains it: `make test ROOT=DIR`. See docs/testing.md.
 NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
@@ -49,13 +50,13 @@ unit-tests:
 	cargo test --locked
 
 test: deb unit-tests
-	tests/scenarios/run --skip-slow $(NODE)
+	tests/scenarios/run --skip-slow $(NODE) --plugin-deb $(PLUGIN_DEB)
 
 test-all: test-native test-vm
 
 # Includes everything in `test`. The slow scenarios mostly wait, so they run in the same pool as the others.
 test-native: deb old-debs unit-tests
-	tests/scenarios/run $(NODE) $(OLD_DEBS:%=--old-deb %)
+	tests/scenarios/run $(NODE) --plugin-deb $(PLUGIN_DEB) $(OLD_DEBS:%=--old-deb %)
 	tests/agreement/run
 
 test-vm: deb
@@ -69,7 +70,7 @@ test-agents: deb
 
 bench: deb
 	tests/node/prerequisites --install
-	tests/bench/run $(NODE)
+	tests/bench/run $(NODE) --plugin-deb $(PLUGIN_DEB)
 
 demo: deb
 	tests/demo $(DEB)
@@ -83,7 +84,10 @@ lint: deb
 	tests/check-dependencies
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources --source-path=SCRIPTDIR $(sort $(call scripts,/(ba)?sh$$) $(shell git ls-files '*.sh'))
-	for file in $(call scripts,/perl) $(shell git ls-files '*.pm' '*.pl'); do \
+	for file in $(call scripts,/perl) $(shell git ls-files '*.pm' '*.pl' ':!plugin'); do \
 	    perl -I tests/node/stand-in/usr/share/perl5 -c $$file || exit; \
 	done
-	lintian --fail-on error,warning $(DEB)
+	for file in $(shell git ls-files 'plugin/*.pm'); do \
+	    perl -T -I plugin/perl -I tests/scenarios/lib -MProxmoxApi -c $$file || exit; \
+	done
+	lintian --fail-on error,warning $(DEB) $(PLUGIN_DEB)

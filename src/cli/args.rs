@@ -9,6 +9,7 @@ use agentguard_plan::model::entries::Inbound;
 use agentguard_plan::policy::{AccessEntry, arguments, parse_admin};
 use agentguard_pve::id::Vmid;
 
+use super::api::ApiCommand;
 use super::change::ChangeMode;
 use super::clone::CloneArgs;
 use super::cp::CpArgs;
@@ -290,6 +291,9 @@ pub enum DatacenterCommand {
 
 #[derive(Subcommand)]
 pub enum InternalCommand {
+    /// Print the result for one of the Proxmox plugin's routes
+    #[command(subcommand)]
+    Api(ApiCommand),
     /// Print the file path of local:snippets/agentguard
     Snippet,
     /// Print the VMIDs of this node's guarded containers

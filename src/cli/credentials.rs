@@ -12,8 +12,8 @@ use agentguard_plan::model::credentials::{self, Confidence, NOT_SHOWN};
 use agentguard_plan::policy::Waiver;
 use agentguard_sandbox::run::detach::command_line;
 
-/// Arguments that are not checked for keys: paths, the guest's environment variables, and the extra
-/// arguments that `secret set` rejects itself.
+/// Arguments that are not checked for keys: paths, the guest's environment variables, and the
+/// arguments that `secret set` and `internal api validate` reject themselves.
 const UNCHECKED_ARGUMENTS: &[&str] = &[
     "source",
     "destination",
@@ -27,6 +27,7 @@ const UNCHECKED_ARGUMENTS: &[&str] = &[
     "env",
     "order",
     "stray",
+    "parameters",
 ];
 
 fn refusal(argument: &str) -> Error {

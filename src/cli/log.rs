@@ -84,7 +84,8 @@ fn format_request(request: &LoggedRequest) -> String {
     format!("{method} {host}{path}  {status}  {outcome}")
 }
 
-fn format_event(vmid: Vmid, event: &Event) -> String {
+/// Describes an event in one line, without its time, its kind and any suggested command.
+pub fn describe(event: &Event) -> String {
     let parts = [
         event.destination.map(|to| to.to_string()),
         event.inbound.map(|entry| entry.to_string()),
@@ -92,6 +93,17 @@ fn format_event(vmid: Vmid, event: &Event) -> String {
         event.name.clone(),
         event.count.map(|count| format!("x{count}")),
         event.text.clone(),
+    ];
+    sanitize(&parts.into_iter().flatten().collect::<Vec<_>>().join("  "))
+}
+
+fn format_event(vmid: Vmid, event: &Event) -> String {
+    let parts = [
+        Some(describe(event)).filter(|text| !text.is_empty()),
+        event
+            .user
+            .as_ref()
+            .map(|user| format!("requested by {user}")),
         event
             .allow
             .as_ref()

@@ -1,5 +1,6 @@
 //! The command-line interface: argument parsing, dispatch and output.
 
+mod api;
 pub mod args;
 mod change;
 mod check;
@@ -272,6 +273,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
 
 fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
     match command {
+        InternalCommand::Api(command) => api::run(command)?,
         InternalCommand::Snippet => {
             let path = pmxcfs::storages()?
                 .snippet(HOOKSCRIPT)

@@ -200,6 +200,13 @@ impl Keys {
     }
 }
 
+impl SetArgs {
+    /// Fails if a key has an invalid value.
+    pub fn check_keys(&self) -> Result<()> {
+        self.keys.changes().map(drop)
+    }
+}
+
 pub fn run(args: &SetArgs, out: OutputFormat) -> Result<Passed> {
     if args.restore {
         let is_for_all = matches!(args.subject, SetTarget::Shared(None));

@@ -16,6 +16,7 @@ pub mod labels;
 pub mod log;
 pub mod migration;
 pub mod platform;
+pub mod policy_overview;
 pub mod quarantine;
 pub mod rollback;
 pub mod secret;

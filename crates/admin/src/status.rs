@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -41,6 +42,9 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
 use crate::snapshot_interval;
+
+const BOOT_PERIOD: Duration = Duration::from_secs(10);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Whether a container is running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -312,8 +316,32 @@ impl StatusCollector {
     }
 }
 
-/// Returns the status of one container, or of every guarded container in the cluster.
+/// Returns whether the status only reflects a start that is under way: the hook has yet to load the
+/// rules, or the service has yet to add the first DHCP lease to them.
+fn is_transient(status: &Status) -> bool {
+    match status.kernel {
+        RulesStatus::Unconfined => records::is_starting(status.vmid),
+        RulesStatus::Outdated => records::running(status.vmid)
+            .and_then(|record| record.init)
+            .is_some_and(|init| init.age() < BOOT_PERIOD),
+        _ => false,
+    }
+}
+
+/// Returns the status of one container, or of every guarded container in the cluster. Waits briefly
+/// for a container that is starting.
 pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
+    let started = Instant::now();
+    loop {
+        let statuses = collect(only)?;
+        if !statuses.iter().any(is_transient) || started.elapsed() >= SETTLE_TIMEOUT {
+            return Ok(statuses);
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+fn collect(only: Option<Vmid>) -> Result<Vec<Status>> {
     let node = gather::node()?;
     let is_elsewhere = |vmid| {
         anyhow::Ok(

@@ -105,3 +105,60 @@ pub struct ContainerChanges {
     pub files_of_packages: u64,
     pub logs_and_caches: u64,
 }
+
+impl ContainerChanges {
+    /// Keeps at most `count` packages and `count` files, whose names take at most `bytes` in each
+    /// list. The most important files are kept. Returns the number of removed entries.
+    pub fn truncate(&mut self, count: usize, bytes: usize) -> usize {
+        fn limit<T>(list: &mut Vec<T>, count: usize, bytes: usize, size: fn(&T) -> usize) -> usize {
+            let mut total = 0;
+            let fitting = list.iter().take(count).take_while(|entry| {
+                total += size(entry);
+                total <= bytes
+            });
+            let kept = fitting.count();
+            list.drain(kept..).count()
+        }
+        self.files.sort_by_key(|file| file.area);
+        let package_size = |it: &PackageChange| {
+            it.name.len() + it.from.iter().chain(&it.to).map(String::len).sum::<usize>()
+        };
+        let file_size = |it: &FileChange| {
+            it.path.len()
+                + it.details
+                    .iter()
+                    .chain(&it.repository)
+                    .map(String::len)
+                    .sum::<usize>()
+        };
+        limit(&mut self.packages, count, bytes, package_size)
+            + limit(&mut self.files, count, bytes, file_size)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_ordinary_files_cannot_displace_a_startup_file() {
+        let file = |path: &str, area| FileChange {
+            path: path.into(),
+            change: ChangeKind::Added,
+            kind: FileKind::File,
+            area,
+            repository: None,
+            details: Vec::new(),
+        };
+        let mut changes = ContainerChanges {
+            files: vec![file("/a", ChangeCategory::Other); 9],
+            ..ContainerChanges::default()
+        };
+        changes
+            .files
+            .push(file("/etc/crontab", ChangeCategory::Startup));
+        assert_eq!(changes.truncate(5, 100), 5);
+        assert_eq!(changes.truncate(5, 14), 3);
+        assert_eq!(changes.files[0].path, "/etc/crontab");
+    }
+}

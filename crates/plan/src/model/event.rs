@@ -66,6 +66,9 @@ pub struct Event {
     pub fix: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<LoggedRequest>,
+    /// The Proxmox user or API token that asked for the action, if it came through the plugin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 impl Event {
@@ -82,6 +85,7 @@ impl Event {
             inbound: None,
             fix: None,
             request: None,
+            user: None,
         }
     }
 

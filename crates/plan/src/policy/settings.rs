@@ -341,6 +341,19 @@ impl Policy {
             .is_some_and(|profile| profile.secrets.is_some())
     }
 
+    /// Returns the profiles that grant no secret, waive no check and chain no script. Only these
+    /// can be assigned through the Proxmox API.
+    pub fn unprivileged_profiles(&self) -> impl Iterator<Item = &ProfileName> {
+        let is_unprivileged = |profile: &PolicySection| {
+            profile.secrets.as_ref().is_none_or(Vec::is_empty)
+                && profile.waive.is_empty()
+                && profile.chain.is_none()
+                && profile.errors.is_empty()
+        };
+        let profiles = self.profiles.iter();
+        profiles.filter_map(move |(name, profile)| is_unprivileged(profile).then_some(name))
+    }
+
     /// Returns the errors in a profile, or `None` if there is no such profile.
     pub fn profile_errors(&self, name: &ProfileName) -> Option<&[Finding]> {
         Some(&self.profiles.get(name)?.errors)

@@ -18,6 +18,8 @@ use agentguard_sys::files::{self};
 
 use crate::state::{Location, Lock};
 
+/// The variable in which the plugin names the user who asked for a command.
+const REQUESTED_BY: &str = "AGENTGUARD_REQUESTED_BY";
 /// At this size, a file is rotated to `NAME.1`, replacing the previous one.
 const ROTATE_AT: u64 = 1 << 20;
 
@@ -132,6 +134,10 @@ pub fn record(vmid: Vmid, kind: EventKind, text: &str) {
         vmid,
         &[Event {
             text: Some(sanitize_for_log(text)),
+            user: std::env::var(REQUESTED_BY)
+                .ok()
+                .as_deref()
+                .map(sanitize_for_log),
             ..Event::new(clock::now(), kind)
         }],
     );
