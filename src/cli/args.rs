@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 
 use agentguard_plan::judge::snapshots::BASE;
 use agentguard_plan::model::entries::Inbound;
-use agentguard_plan::policy::{AccessEntry, arguments, parse_admin};
+use agentguard_plan::policy::{AccessEntry, arguments, parse_admin, temporary};
 use agentguard_pve::id::Vmid;
 
 use super::change::ChangeMode;
@@ -17,6 +17,7 @@ use super::diff::DiffArgs;
 use super::domains::DomainsArgs;
 use super::exec::ExecArgs;
 use super::log::LogArgs;
+use super::pending::PendingArgs;
 use super::run::RunArgs;
 use super::runs::RunsCommand;
 use super::secret::SecretCommand;
@@ -132,7 +133,16 @@ pub enum Command {
         targets: TargetArgs,
     },
     /// Allow an address, port or domain name, in the policy and in the running container
-    Allow(OpeningArgs),
+    Allow {
+        #[command(flatten)]
+        entries: OpeningArgs,
+        /// Allow it only for this long, such as 30m or 1h, and at most 30d; its open connections
+        /// are then cut off
+        #[arg(long = "for", value_name = "DURATION", value_parser = temporary::parse_lifetime)]
+        lifetime: Option<u32>,
+    },
+    /// List the targets that were denied to a container or its runs, and that await a decision
+    Pending(PendingArgs),
     /// Remove an entry that `allow` added, and cut off the connections that use it
     #[command(mut_arg("targets", |arg| arg.value_parser(arguments::revoke_target)))]
     Revoke(OpeningArgs),

@@ -4,8 +4,10 @@ use anyhow::Result;
 
 use agentguard_admin::explain::decision::{Layer, LayerVerdict};
 use agentguard_admin::explain::explanation::{ExampleFlow, TargetState, explain};
+use agentguard_plan::model::duration::format_remaining;
 use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 use super::output::{OutputFormat, Passed, coloured, serialized_name, table};
 
@@ -24,8 +26,11 @@ pub fn run(vmid: Vmid, target: &AccessEntry, out: OutputFormat) -> Result<Passed
         TargetState::Partial => "partly open".into(),
         TargetState::Whole(state) => serialized_name(state),
     };
+    let time_left = result.expires.map_or(String::new(), |until| {
+        format!(" for another {}", format_remaining(until - clock::now()))
+    });
     let mut lines = vec![coloured(
-        format!("CT {vmid}: {ping}{target} is {verdict}"),
+        format!("CT {vmid}: {ping}{target} is {verdict}{time_left}"),
         result.is_open(),
     )];
     if result.parts.is_empty() {

@@ -17,6 +17,7 @@ mod explain;
 mod log;
 mod metrics;
 mod output;
+mod pending;
 mod run;
 mod run_report;
 mod runs;
@@ -220,12 +221,13 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Watch => match agentguard_service::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
-        Command::Allow(args) => change::run(args.change.mode, out, |steps| {
-            let vmid = args.change.vmid;
+        Command::Allow { entries, lifetime } => change::run(entries.change.mode, out, |steps| {
+            let vmid = entries.change.vmid;
             followers::change(steps, vmid, |steps| {
-                allow::allow(steps, vmid, &args.openings())
+                allow::allow_for(steps, vmid, &entries.openings(), lifetime)
             })
         }),
+        Command::Pending(args) => pending::run(&args, out),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
             followers::revoke(steps, args.change.vmid, &args.openings())
         }),

@@ -4,11 +4,12 @@ use anyhow::Result;
 use indicatif::BinaryBytes;
 
 use agentguard_admin::status::{ContainerState, RulesStatus, Status, StatusReport};
-use agentguard_plan::model::duration::format_seconds;
+use agentguard_plan::model::duration::{format_remaining, format_seconds};
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::report;
 use agentguard_plan::model::text::{join, sanitize};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 use super::metrics;
 use super::output::{OutputFormat, Passed, coloured, local_time, print, serialized_name, table};
@@ -164,6 +165,17 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
     };
     if only.is_some() {
         lines.extend(all.iter().flat_map(details));
+    }
+    for Status { vmid, expiring, .. } in all {
+        lines.extend(expiring.iter().map(|it| {
+            format!(
+                "CT {vmid}: {}{} is allowed for another {}, until {}",
+                if it.inbound { "inbound " } else { "" },
+                it.entry,
+                format_remaining(it.expires - clock::now()),
+                local_time(it.expires)
+            )
+        }));
     }
     for Status { vmid, kernel, .. } in all {
         match kernel {

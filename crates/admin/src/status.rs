@@ -35,10 +35,13 @@ use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::plan::{Egress, NetworkPlan};
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::model::temporary::TemporaryGrant;
+use agentguard_plan::policy::AccessEntry;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::firewall::{GuestFirewall, NodeFirewall};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
+use agentguard_sys::clock;
 
 use crate::snapshot_interval;
 
@@ -67,6 +70,32 @@ pub enum RulesStatus {
     Unknown,
 }
 
+/// A temporary entry that has not expired.
+#[derive(Clone, Debug, Serialize)]
+pub struct ExpiringEntry {
+    /// The entry as `revoke` takes it, after `--inbound` if `inbound` is set.
+    pub entry: String,
+    pub inbound: bool,
+    /// The deadline, in seconds since the epoch.
+    pub expires: i64,
+}
+
+impl ExpiringEntry {
+    /// Returns the entries that apply at `time`, the one that expires first at the front.
+    pub fn all_at(grants: &[TemporaryGrant], time: i64) -> Vec<Self> {
+        let remaining = grants.iter().filter(|grant| grant.applies_at(time));
+        let mut entries: Vec<_> = remaining
+            .map(|grant| Self {
+                entry: grant.entry().entry(),
+                inbound: matches!(grant.entry(), AccessEntry::Inbound(_)),
+                expires: grant.until(),
+            })
+            .collect();
+        entries.sort_by_key(|entry| entry.expires);
+        entries
+    }
+}
+
 /// The status of one guarded container.
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
@@ -83,13 +112,15 @@ pub struct Status {
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
     pub proxmox_layer_off: Vec<String>,
     pub profile: Option<ProfileName>,
-    /// This field and the next three come from the loaded rules if the container is running on this
+    /// This field and the next four come from the loaded rules if the container is running on this
     /// node, and otherwise from the policy.
     pub egress: Egress,
     pub domains: Vec<Domain>,
     #[serde(rename = "doors")]
     pub allow: Vec<AllowEntry>,
     pub inbound: Vec<Inbound>,
+    /// The temporary entries. The three lists above include them.
+    pub expiring: Vec<ExpiringEntry>,
     pub secrets: Vec<SecretName>,
     /// The proxy's totals, or `None` if the container has no proxy on this node.
     pub proxy: Option<ProxyTotals>,
@@ -155,7 +186,7 @@ impl StatusCollector {
             RulesStatus::Unconfined
         } else if record.plan.nics.is_empty() {
             RulesStatus::CutOff
-        } else if wanted.network != record.plan || wanted.is_untrusted() {
+        } else if wanted.network.differs_at(&record.plan, clock::now()) || wanted.is_untrusted() {
             RulesStatus::Outdated
         } else {
             RulesStatus::Confined
@@ -234,7 +265,11 @@ impl StatusCollector {
             off = vec![format!("{vmid}.fw is switched off")];
         }
         let identity = Identity::of(container, &self.node.policy);
-        let policy = identity.policy.clone();
+        let now = clock::now();
+        let grants = plan.as_ref().map(|plan| &plan.temporary);
+        let expiring = ExpiringEntry::all_at(grants.unwrap_or(&identity.policy.temporary), now);
+        let plan = plan.map(|plan| plan.at(now).into_owned());
+        let policy = identity.policy.at(now);
         let snapshot_interval = policy.snapshot_interval_seconds();
         let schedule = match plan {
             Some(_) => snapshot_interval::schedule(container, &self.node.policy)?,
@@ -284,6 +319,7 @@ impl StatusCollector {
             domains,
             allow,
             inbound,
+            expiring,
             waivers: policy
                 .waive
                 .iter()

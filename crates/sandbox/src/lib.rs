@@ -10,6 +10,7 @@ pub mod diff;
 pub mod exec;
 pub mod hostname;
 mod new_vmid;
+pub mod pending;
 mod platform;
 pub mod policy;
 pub mod reap;

@@ -39,7 +39,11 @@ impl BriefingUpdater {
             self.handled.remove(&vmid);
             return Ok(true);
         };
-        let wanted = (init, self.hasher.hash_one(briefing::render(&plan)));
+        let wanted = (
+            init,
+            self.hasher
+                .hash_one(briefing::render(&plan.at(agentguard_sys::clock::now()))),
+        );
         if self.handled.get(&vmid) != Some(&wanted) && briefing::exists(init) {
             let unit = format!("briefing-{vmid}");
             // An update that is still running may have read the previous plan.

@@ -24,12 +24,15 @@ use agentguard_plan::judge::facts::Node;
 use agentguard_plan::model::event::{EventKind, refusal_reasons};
 use agentguard_plan::model::finding::Finding;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 use crate::cluster::ClusterWatch;
 use crate::rate_limited_log::RateLimitedLog;
 use crate::schedule::{DueWork, POLL, ReplanTrigger, SETTLE, STOP_TIMEOUT, Schedule};
 
 const RETRY: Duration = Duration::from_secs(5);
+/// The seconds between attempts to remove expired entries, for example without quorum.
+const EXPIRY_RETRY: i64 = 30;
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
 enum ReconcileOutcome {
@@ -116,6 +119,8 @@ struct Planner {
     schedule: Schedule<PolicyFile>,
     /// The last problem reported to the admin for each container.
     reported: BTreeMap<Vmid, String>,
+    /// When to remove expired entries from the policy, in seconds since the epoch.
+    next_expiry: Option<i64>,
     cluster: ClusterWatch,
     error_log: RateLimitedLog,
 }
@@ -225,6 +230,21 @@ impl Planner {
         Ok(())
     }
 
+    /// Removes expired entries from the policy file, which also takes them out of `VMID.fw`. The
+    /// rules have stopped applying them by then.
+    fn remove_expired_entries(&mut self) {
+        let now = clock::now();
+        if self.next_expiry.is_some_and(|time| time <= now)
+            && let Some(policy) = self.schedule.policy()
+        {
+            self.next_expiry = Some(now + EXPIRY_RETRY);
+            self.error_log.log_err(
+                "remove expired entries from the policy",
+                policy.remove_expired(now),
+            );
+        }
+    }
+
     fn round(&mut self) -> Result<()> {
         let polled = if self.schedule.take_poll(Instant::now()) {
             self.poll()
@@ -243,9 +263,11 @@ impl Planner {
             if is_sweep && let Some(policy) = self.schedule.policy() {
                 self.error_log
                     .log_err("record the policy's history", policy.record_history());
+                self.next_expiry = policy.parse().first_deadline();
             }
             outcome.inspect_err(|_| self.schedule.sweep_by(Instant::now() + POLL))?;
         }
+        self.remove_expired_entries();
         polled
     }
 }
@@ -255,6 +277,7 @@ pub fn run(triggers: &Receiver<ReplanTrigger>) -> Result<Infallible> {
     let mut planner = Planner {
         schedule: Schedule::new(Instant::now()),
         reported: BTreeMap::new(),
+        next_expiry: None,
         cluster: ClusterWatch::default(),
         error_log: RateLimitedLog::default(),
     };

@@ -11,15 +11,17 @@ use agentguard_guard::reconcile::reconcile;
 use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::network::{ineffective_domains, node_login_exposed};
+use agentguard_plan::model::duration::format_seconds;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::plan::Egress;
+use agentguard_plan::model::temporary::format_deadline;
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::{
-    AccessEntry, Editor, EffectivePolicy, MaskedPolicy, Policy, arguments,
+    AccessEntry, Editor, EffectivePolicy, MaskedPolicy, Policy, TemporaryEntry, arguments,
 };
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
+use agentguard_sys::{clock, files};
 
 use super::{Revocation, after_allow};
 use crate::change::section::{Edit, EditPurpose, edit_section};
@@ -55,10 +57,44 @@ pub struct AccessResult {
     pub entries: Vec<AccessEntry>,
     #[serde(skip)]
     pub outcome: AccessOutcome,
+    /// When the first of the entries expires, in seconds since the epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<i64>,
+    /// For `allow --for`, each entry's deadline, or `None` for an entry that was already permanent.
+    #[serde(skip)]
+    pub deadlines: Vec<Option<i64>>,
 }
 
 impl Summary for AccessResult {
     fn summary(&self) -> String {
+        let mut summary = self.describe_outcome();
+        let is_uniform = self.deadlines.iter().all(|until| *until == self.expires);
+        for (entry, until) in self.entries.iter().zip(&self.deadlines) {
+            let lifetime = match until {
+                Some(until) => format!("expires at {}", format_deadline(*until)),
+                None => "was already allowed permanently, and does not expire".into(),
+            };
+            if is_uniform {
+                return format!("{summary}; it {lifetime}");
+            }
+            summary += &format!("; {entry} {lifetime}");
+        }
+        summary
+    }
+}
+
+impl AccessResult {
+    fn new(vmid: Vmid, entries: &[AccessEntry], outcome: AccessOutcome) -> Self {
+        Self {
+            vmid,
+            entries: entries.to_vec(),
+            outcome,
+            expires: None,
+            deadlines: Vec::new(),
+        }
+    }
+
+    fn describe_outcome(&self) -> String {
         let vmid = self.vmid;
         let what = join(&self.entries);
         match self.outcome {
@@ -95,6 +131,19 @@ fn edits(openings: &[AccessEntry], change: OpeningEdit) -> Vec<Edit<'_>> {
     let edit = |opening| {
         Box::new(move |editor: &mut Editor, policy: &EffectivePolicy| {
             change(opening, editor, policy)
+        }) as Edit
+    };
+    openings.iter().map(edit).collect()
+}
+
+fn temporary_edits(openings: &[AccessEntry], now: i64, seconds: u32) -> Vec<Edit<'static>> {
+    let edit = |opening: &AccessEntry| {
+        let entry = TemporaryEntry {
+            entry: opening.clone(),
+            until: now + i64::from(seconds),
+        };
+        Box::new(move |editor: &mut Editor, policy: &EffectivePolicy| {
+            entry.add(editor, policy, now)
         }) as Edit
     };
     openings.iter().map(edit).collect()
@@ -176,12 +225,18 @@ pub fn allow(
     vmid: Vmid,
     openings: &[AccessEntry],
 ) -> Result<AccessResult> {
+    allow_for(steps, vmid, openings, None)
+}
+
+/// Like [`allow`], but with a `lifetime` the entries expire after that many seconds.
+pub fn allow_for(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    openings: &[AccessEntry],
+    lifetime: Option<u32>,
+) -> Result<AccessResult> {
     let what = join(openings);
-    let result = |outcome| AccessResult {
-        vmid,
-        entries: openings.to_vec(),
-        outcome,
-    };
+    let result = |outcome| AccessResult::new(vmid, openings, outcome);
     let resolved = steps.platform.resolve_exact_names(vmid, openings);
     let locked = lock(steps.platform, vmid)?;
     let facts = guarded_facts(&locked)?;
@@ -191,13 +246,15 @@ pub fn allow(
     }
     let mut is_quarantined = facts.container().is_quarantined;
     let around = facts.node().environment.clone();
-    let policy = edit_section(
-        steps,
-        facts,
-        &format!("allow {what}"),
-        EditPurpose::Open,
-        edits(openings, AccessEntry::add),
-    )?;
+    let now = clock::now();
+    let (step, edits) = match lifetime {
+        Some(seconds) => (
+            format!("allow {what} for {}", format_seconds(seconds)),
+            temporary_edits(openings, now, seconds),
+        ),
+        None => (format!("allow {what}"), edits(openings, AccessEntry::add)),
+    };
+    let policy = edit_section(steps, facts, &step, EditPurpose::Open, edits)?;
     let policy_errors = apply_edit(steps, &locked, &[])?;
     let obstacles = check_result(steps, vmid, &policy, |situation| {
         situation.admissions.extend(resolved);
@@ -213,6 +270,11 @@ pub fn allow(
     drop(locked);
 
     steps.findings.extend(policy_errors);
+    let deadlines: Vec<_> = match lifetime {
+        Some(_) => openings.iter().map(|it| policy.expiry_of(it)).collect(),
+        None => Vec::new(),
+    };
+    let policy = policy.at(now);
     if policy.egress == Egress::Internet && openings.iter().any(AccessEntry::is_name) {
         steps.findings.extend(ineffective_domains(vmid, &policy));
     }
@@ -236,7 +298,11 @@ pub fn allow(
         AccessOutcome::PartlyAllowed
     };
     steps.findings.extend(obstacles);
-    Ok(result(verdict))
+    Ok(AccessResult {
+        expires: deadlines.iter().flatten().min().copied(),
+        deadlines,
+        ..result(verdict)
+    })
 }
 
 /// Removes entries from the container's policy, applies the change, and reports what is still open.
@@ -246,11 +312,7 @@ pub fn revoke(
     openings: &[AccessEntry],
 ) -> Result<AccessResult> {
     let what = join(openings);
-    let result = |outcome| AccessResult {
-        vmid,
-        entries: openings.to_vec(),
-        outcome,
-    };
+    let result = |outcome| AccessResult::new(vmid, openings, outcome);
     let locked = lock(steps.platform, vmid)?;
     let facts = guarded_facts(&locked)?;
     let file = facts.node().policy.clone();

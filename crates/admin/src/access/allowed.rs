@@ -213,7 +213,7 @@ fn wider_inbound(
     asked: Inbound,
     all_asked: &[AccessEntry],
 ) -> Option<Finding> {
-    let inbound = &situation.plan.inbound;
+    let inbound = &situation.stored_plan.inbound;
     let is_wider = |entry: &Inbound| {
         entry.from.prefix() < asked.from.prefix()
             && entry.as_allow_entry().overlaps(asked.as_allow_entry())

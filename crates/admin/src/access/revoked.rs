@@ -13,6 +13,7 @@ use agentguard_plan::model::text::join_commas;
 use agentguard_plan::policy::{AccessEntry, DomainEntry, EffectivePolicy, Policy};
 use agentguard_pve::firewall::ReachState;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 use crate::explain::network_state::NetworkState;
 
@@ -178,8 +179,8 @@ impl Revocation<'_> {
         let revoked = self.file.expand(entry);
         let overlaps =
             |other: &Domain| revoked.iter().any(|domain| self.still_opens(other, domain));
-        let (other, domains) = self
-            .policy
+        let policy = self.policy.at(clock::now());
+        let (other, domains) = policy
             .domains
             .iter()
             .find(|(_, domains)| domains.iter().any(overlaps))?;
@@ -187,7 +188,9 @@ impl Revocation<'_> {
         // A preset can only be removed as a whole, so its other names must be allowed again
         // individually.
         let rest: Vec<_> = domains.iter().filter(|domain| !overlaps(domain)).collect();
+        // They would become permanent, so this is not offered for a temporary preset.
         if !rest.is_empty()
+            && self.policy.domains.iter().any(|(entry, _)| entry == other)
             && let Some(removal) = finding.fix.as_mut().and_then(|fix| fix.steps.first_mut())
         {
             removal
@@ -261,7 +264,10 @@ impl Revocation<'_> {
         if let AccessEntry::Name(entry) = opening {
             return self.name(opening, entry).into_iter().collect();
         }
-        match (opening.overlapping_entry(self.policy), opening) {
+        match (
+            opening.overlapping_entry(&self.policy.at(clock::now())),
+            opening,
+        ) {
             (Some(entry), _) => vec![self.by_entry(opening, &entry)],
             (None, AccessEntry::Allow(entry)) => self.by_plan(*entry),
             (None, _) => Vec::new(),

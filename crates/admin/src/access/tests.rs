@@ -32,6 +32,7 @@ fn situation(plan: NetworkPlan, rules: Option<&str>) -> NetworkState {
         (node, guest)
     });
     NetworkState {
+        stored_plan: plan.clone(),
         node_name: "pve1".into(),
         environment: home(),
         plan,

@@ -1,17 +1,19 @@
 //! The `explain` command. Combines the verdicts on all flows of a target.
 
+use agentguard_guard::gather;
 use agentguard_plan::model::entries::AllowEntry;
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::policy::{AccessEntry, DomainEntry};
 use agentguard_pve::firewall::ReachState;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use crate::explain::decision::{Layer, LayerVerdict, deciding_layer};
-use crate::explain::network_state::FlowVerdict;
-use crate::explain::situation_of;
+use crate::explain::network_state::{FlowVerdict, NetworkState};
+use crate::explain::situation_at;
 
 /// The state of a target, which may cover several flows.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -42,6 +44,9 @@ pub struct Explanation {
     #[serde(skip)]
     pub is_ping: bool,
     pub state: TargetState,
+    /// When the state changes because a temporary entry expires, in seconds since the epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<i64>,
     pub decided_by: Layer,
     pub layers: Vec<LayerVerdict>,
     /// Empty if one rule decides the whole target.
@@ -61,6 +66,7 @@ impl Explanation {
             target: target.to_string(),
             is_ping: matches!(target, AccessEntry::Allow(entry) if entry.allows_all_protocols()),
             state: TargetState::Whole(decider.reach.state),
+            expires: None,
             decided_by: decider.layer,
             layers: layers.to_vec(),
             parts: Vec::new(),
@@ -112,8 +118,22 @@ impl Explanation {
 /// Explains `target`. An address entry is evaluated as TCP unless it specifies UDP, and as a ping
 /// if it has neither a port nor a protocol.
 pub fn explain(vmid: Vmid, target: &AccessEntry) -> Result<Explanation> {
-    let situation = situation_of(vmid, None)?;
+    let (node, container) = (gather::node()?, gather::guarded_container(vmid)?);
+    let now = clock::now();
+    let situation = situation_at(&node, &container, None, now)?;
+    let mut explanation = explain_in(&situation, target)?;
+    for deadline in situation.stored_plan.deadlines_after(now) {
+        let later = situation_at(&node, &container, None, deadline)?;
+        if explain_in(&later, target)?.state != explanation.state {
+            explanation.expires = Some(deadline);
+            break;
+        }
+    }
+    Ok(explanation)
+}
 
+fn explain_in(situation: &NetworkState, target: &AccessEntry) -> Result<Explanation> {
+    let vmid = situation.plan.vmid;
     let mut parts = match *target {
         AccessEntry::Name(DomainEntry::Domain(ref domain)) => {
             let Domain::Exact(name) = domain.without_port() else {

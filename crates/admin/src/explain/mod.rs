@@ -21,6 +21,7 @@ use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::firewall::GuestFirewall;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
+use agentguard_sys::clock;
 
 use network_state::NetworkState;
 
@@ -30,6 +31,16 @@ pub fn situation(
     node: &Node,
     container: &Container,
     proposed: Option<&EffectivePolicy>,
+) -> Result<NetworkState> {
+    situation_at(node, container, proposed, clock::now())
+}
+
+/// Like [`situation`], with only the temporary entries that apply at `time`.
+fn situation_at(
+    node: &Node,
+    container: &Container,
+    proposed: Option<&EffectivePolicy>,
+    time: i64,
 ) -> Result<NetworkState> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
@@ -58,6 +69,7 @@ pub fn situation(
         assessment.network.allow.clone_from(&policy.allow);
         assessment.network.inbound.clone_from(&policy.inbound);
         assessment.network.domains = policy.all_domains();
+        assessment.network.temporary.clone_from(&policy.temporary);
     }
 
     let firewall = gather::firewall(node)?;
@@ -78,13 +90,14 @@ pub fn situation(
         is_unconfined: is_unconfined && proposed.is_none(),
         service_down: service_down(node, &plan),
         proxy_down: proxy::fault(vmid),
-        admitted_ports: counters::admitted_ports(&mut nftables, vmid)?,
+        admitted_ports: counters::admitted_ports(&mut nftables, &plan, time)?,
         dhcp_servers: counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?,
         leases: counters::learned(&mut nftables, &plan, GuestSet::Lease)?,
-        admitted: counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?,
+        admitted: counters::admitted(&mut nftables, &plan, time)?,
         admissions: learned::admissions(vmid),
         proxmox,
-        plan,
+        plan: plan.at(time).into_owned(),
+        stored_plan: plan,
     })
 }
 

@@ -26,7 +26,10 @@ const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
 pub struct NetworkState {
     pub node_name: String,
     pub environment: NodeNetwork,
+    /// The plan as it applies at the time in question.
     pub plan: NetworkPlan,
+    /// The same plan with its temporary entries kept apart.
+    pub stored_plan: NetworkPlan,
     pub nics: Vec<Nic>,
     /// Whether the container is running without the plan's rules.
     pub is_unconfined: bool,

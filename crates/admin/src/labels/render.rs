@@ -52,6 +52,12 @@ fn block(plan: &NetworkPlan) -> String {
         Egress::Learn => "any name, and each is recorded".into(),
         Egress::Strict | Egress::Allowlist | Egress::None => format_list(&plan.domains),
     };
+    let entries: Vec<_> = plan.temporary.iter().map(|grant| &grant.source).collect();
+    let temporary = if entries.is_empty() {
+        String::new()
+    } else {
+        format!("\n- Temporarily: {}", format_list(&entries))
+    };
     let body = if plan.quarantined {
         format!(
             "**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`."
@@ -59,7 +65,7 @@ fn block(plan: &NetworkPlan) -> String {
     } else {
         format!(
             "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
-             - Internet: {internet}\n- LAN: {}\n- Inbound: {}",
+             - Internet: {internet}\n- LAN: {}\n- Inbound: {}{temporary}",
             format_list(&plan.allow),
             format_list(&plan.inbound),
         )

@@ -19,6 +19,7 @@ use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::secrets::clash;
 use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 use crate::access::allow::apply_edit;
 use crate::change::section::{
@@ -212,6 +213,35 @@ fn replaced_secrets(before: &Identity, after: &EffectivePolicy) -> Option<Findin
     )))
 }
 
+/// Points out the temporary entries of the lists that were replaced, because they still apply.
+fn remaining_temporary_entries(
+    vmid: Vmid,
+    changes: &[KeyChange],
+    policy: &EffectivePolicy,
+) -> Option<Finding> {
+    let is_replaced = |key| changes.iter().any(|change| change.key() == key);
+    let remaining: Vec<_> = policy
+        .temporary
+        .iter()
+        .filter(|grant| grant.applies_at(clock::now()) && is_replaced(grant.entry().key()))
+        .filter(|grant| policy.expiry_of(grant.entry()).is_some())
+        .map(|grant| &grant.source)
+        .collect();
+    if remaining.is_empty() {
+        return None;
+    }
+    let message = format!("these temporary entries still apply: {}", join(remaining));
+    let fix = Fix::run(
+        "to end all temporary entries now",
+        command!["agentguard", "set", vmid, "--delete", "temporary"],
+    );
+    Some(
+        Finding::note(Id::StillOpen, message)
+            .key("temporary")
+            .fix(fix),
+    )
+}
+
 /// Removes the profile from the container's mark. Without a section, the container would otherwise
 /// inherit it.
 fn drop_profile<P: Platform>(steps: &mut Steps<P>, locked: &P::ContainerLock) -> Result<()> {
@@ -264,6 +294,12 @@ pub fn set(
         &facts.identity(),
         &node.policy.effective(vmid),
     ));
+    if let SectionChange::Keys(changes) = change {
+        let policy = node.policy.effective(vmid);
+        steps
+            .findings
+            .extend(remaining_temporary_entries(vmid, changes, &policy));
+    }
     let is_changed = !steps.done.is_empty();
     let is_guarded = facts.container().is_guarded();
     if is_guarded {

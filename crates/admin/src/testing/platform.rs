@@ -242,11 +242,13 @@ impl Reachability for FakeNode {
             plan.allow.clone_from(&policy.allow);
             plan.inbound.clone_from(&policy.inbound);
             plan.domains = policy.all_domains();
+            plan.temporary.clone_from(&policy.temporary);
         }
         Ok(NetworkState {
             node_name: node.name,
             environment: node.environment,
-            plan,
+            plan: plan.at(agentguard_sys::clock::now()).into_owned(),
+            stored_plan: plan,
             nics: Nic::all_in(section).collect(),
             is_unconfined: false,
             service_down: None,

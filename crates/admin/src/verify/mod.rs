@@ -37,6 +37,7 @@ use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::secret::SecretHost;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 use agentguard_sys::files;
 
 use crate::access;
@@ -116,6 +117,8 @@ fn probe<'a>(
             false,
         ),
     };
+    let now = clock::now();
+    let (stored_plan, plan) = (&plan, plan.at(now).into_owned());
     let listed = targets::listed_names(&plan, &targets.name);
     let mut names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
     names.extend(targets::FOREIGN_NAME.parse());
@@ -123,7 +126,7 @@ fn probe<'a>(
     let guest = guest::network(vmid, init, targets.ping)?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
     let leases = counters::learned(&mut nftables, &plan, GuestSet::Lease)?;
-    let admitted = counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?;
+    let admitted = counters::admitted(&mut nftables, stored_plan, now)?;
     let hosts = targets::local_targets(node, &plan, targets, &dhcp_servers, &leases)?;
     let survey = Survey {
         prober: &prober,

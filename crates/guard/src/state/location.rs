@@ -52,6 +52,8 @@ pub enum Location {
     LogDir,
     /// The id of the container to which new log entries for a VMID belong.
     LogOwner(Vmid),
+    /// The targets that a container was denied, and the decisions about them.
+    DenialLedger(Vmid),
 
     // Runtime state, which ends with a reboot like the kernel rules that it describes.
     /// The directory for runtime state. It also holds quarantine flags and claims of cluster locks.
@@ -111,6 +113,7 @@ impl fmt::Display for Location {
             Self::RunsDir => write!(f, "{LIB}/runs"),
             Self::LogDir => f.write_str(LOG),
             Self::LogOwner(vmid) => write!(f, "{LOG}/{vmid}.owner"),
+            Self::DenialLedger(vmid) => write!(f, "{LOG}/{vmid}.pending"),
 
             Self::RuntimeDir => f.write_str(RUN),
             Self::Record(vmid) => write!(f, "{RUN}/{vmid}.json"),

@@ -69,7 +69,9 @@ fn write(vmid: Vmid, if_missing: IfMissing) -> Result<()> {
         let view = View::inside(init, &pmxcfs::container(vmid)?.current)?;
         let mut worker = Worker::start(&view.tree, WorkerJob::WriteBriefing(if_missing))?;
         // A long allowlist would not fit into the job's command-line argument.
-        let sent = worker.socket.write_all(render(&plan).as_bytes());
+        let sent = worker
+            .socket
+            .write_all(render(&plan.at(agentguard_sys::clock::now())).as_bytes());
         worker.finish::<()>()?;
         Ok(sent?)
     };

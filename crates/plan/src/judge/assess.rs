@@ -183,7 +183,12 @@ impl Assessment {
         }) = &start.lockout
         {
             let guest = GuestFirewall::read_at(&firewall_file(vmid), &file, firewall);
-            findings.extend(guest_firewall::judge(network, section, &guest, firewall));
+            findings.extend(guest_firewall::judge(
+                &network.widest(),
+                section,
+                &guest,
+                firewall,
+            ));
             findings.extend(guest_firewall::layer_off(network, section, firewall, rules));
         }
 

@@ -113,6 +113,12 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
         resolvers: sorted(resolvers),
         dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
+        temporary: policy
+            .temporary
+            .iter()
+            .filter(|grant| by_name || !grant.entry().is_name())
+            .cloned()
+            .collect(),
         never_leased: sorted(
             environment
                 .local_ipv4_addresses()

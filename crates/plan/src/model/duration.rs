@@ -68,6 +68,22 @@ pub fn format_seconds(seconds: u32) -> String {
         })
 }
 
+/// Formats the time until a deadline in at most two units, such as `59m 30s` or `2d 3h`.
+pub fn format_remaining(seconds: i64) -> String {
+    let mut rest = seconds.max(0);
+    let mut parts = Vec::new();
+    let units = UNITS[1..]
+        .iter()
+        .map(|(unit, names)| (i64::from(*unit), names[0]));
+    for (unit, name) in units.skip_while(|(unit, _)| *unit > seconds.max(1)).take(2) {
+        if rest >= unit || parts.is_empty() {
+            parts.push(format!("{}{name}", rest / unit));
+        }
+        rest %= unit;
+    }
+    parts.join(" ")
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -101,6 +117,14 @@ mod tests {
                 assert!(error.contains(cause), "{error}");
             }
         }
+    }
+
+    #[test]
+    fn the_time_left_has_at_most_two_units() {
+        assert_eq!(
+            [-5, 59, 3570, 3600, 3661, 2_592_000].map(format_remaining),
+            ["0s", "59s", "59m 30s", "1h", "1h 1m", "30d"]
+        );
     }
 
     proptest! {

@@ -14,6 +14,7 @@ use super::entries::{AllowEntry, Inbound};
 use super::name::{DnsName, Domain};
 use super::net::{InboundSession, Net, Protocol, Service};
 use super::secret::{PlannedSecret, SecretHost};
+use super::temporary::TemporaryGrant;
 use super::text::{count, join};
 
 const fn net(a: u8, b: u8, c: u8, prefix: u8) -> Net {
@@ -189,6 +190,9 @@ pub struct NetworkPlan {
     /// Whether the DHCP server is also allowed as a resolver.
     pub dhcp_resolver: bool,
     pub inbound: Vec<Inbound>,
+    /// The entries that expire. They are not in the other lists; see [`Self::at`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub temporary: Vec<TemporaryGrant>,
     /// The node's addresses and gateways, which a DHCP reply must never assign to the container.
     pub never_leased: Vec<Ipv4Addr>,
     /// Whether the container is quarantined, in which case the plan has no NICs.
@@ -239,6 +243,7 @@ impl NetworkPlan {
             resolvers: Vec::new(),
             dhcp_resolver: false,
             inbound: Vec::new(),
+            temporary: Vec::new(),
             never_leased: Vec::new(),
             quarantined: false,
         }
@@ -311,8 +316,11 @@ impl NetworkPlan {
     /// Returns whether resolving this name allows its addresses on every port that the proxy does
     /// not check.
     pub fn opens_all_ports(&self, name: &DnsName) -> bool {
-        let is_listed = self
-            .domains
+        self.opens_all_ports_with(&self.domains, name)
+    }
+
+    pub(super) fn opens_all_ports_with(&self, domains: &[Domain], name: &DnsName) -> bool {
+        let is_listed = domains
             .iter()
             .any(|domain| domain.port().is_none() && domain.matches(name));
         let is_allowed =
@@ -322,8 +330,11 @@ impl NetworkPlan {
 
     /// Returns the ports that resolving this name allows through entries such as `NAME:22`.
     pub fn ports_opened_by(&self, name: &DnsName) -> BTreeSet<u16> {
-        let named = self
-            .domains
+        self.ports_opened_with(&self.domains, name)
+    }
+
+    pub(super) fn ports_opened_with(&self, domains: &[Domain], name: &DnsName) -> BTreeSet<u16> {
+        let named = domains
             .iter()
             .filter(|domain| domain.matches(name))
             .filter_map(Domain::port);
@@ -510,6 +521,10 @@ impl NetworkPlan {
         } else {
             format!("inbound {}", join(&self.inbound))
         });
+        if !self.temporary.is_empty() {
+            let entries = self.temporary.iter().map(|grant| &grant.source);
+            parts.push(format!("temporarily allowed: {}", join(entries)));
+        }
         parts.join("; ")
     }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::domains::DomainEntry;
 use super::edit::Editor;
 use super::settings::EffectivePolicy;
+use super::temporary;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::name::{DnsName, Domain};
 use crate::model::net::parse_port;
@@ -74,7 +75,7 @@ impl AccessEntry {
         }
     }
 
-    fn covers(&self, other: &Self) -> bool {
+    pub(super) fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Name(DomainEntry::Domain(this)), Self::Name(DomainEntry::Domain(other))) => {
                 this.covers(other)
@@ -98,7 +99,8 @@ impl AccessEntry {
             .find(|entry| entry == self || entry.compare_with(self, AllowEntry::overlaps))
     }
 
-    fn entry(&self) -> String {
+    /// Returns the entry as its list has it, without the word `inbound`.
+    pub fn entry(&self) -> String {
         match self {
             Self::Allow(entry) => entry.to_string(),
             Self::Inbound(inbound) => inbound.to_string(),
@@ -116,8 +118,10 @@ impl AccessEntry {
         }
     }
 
-    /// Adds this entry, unless an existing one already covers it.
+    /// Adds this entry, unless an existing one already covers it. It replaces the temporary entries
+    /// that it covers.
     pub fn add(&self, editor: &mut Editor, policy: &EffectivePolicy) -> Result<(), String> {
+        temporary::remove_where(editor, |old| self.covers(&old.entry));
         if Self::all_in(policy).any(|entry| entry.covers(self)) {
             return Ok(());
         }
@@ -137,10 +141,17 @@ impl AccessEntry {
             .retain(|entry| !self.covers(&Self::Inbound(*entry)));
         plan.domains
             .retain(|domain| !names.iter().any(|name| name.covers(domain)));
+        plan.temporary.retain(|grant| !self.covers(grant.entry()));
+        for grant in &mut plan.temporary {
+            grant
+                .domains
+                .retain(|domain| !names.iter().any(|name| name.covers(domain)));
+        }
     }
 
     /// Removes this entry and any narrower one.
     pub fn remove(&self, editor: &mut Editor, policy: &EffectivePolicy) -> Result<(), String> {
+        temporary::remove_where(editor, |old| self.covers(&old.entry));
         if Self::all_in(policy).any(|entry| self.covers(&entry)) {
             self.prepare(editor, policy)?;
             editor.remove(self.key(), |text| {

@@ -5,6 +5,7 @@ use std::fmt;
 use super::edit::Editor;
 use super::section_path::{SECTION_KEYS, SectionPath};
 use super::settings::{Policy, Waiver};
+use super::temporary;
 use crate::model::profile::ProfileName;
 use crate::model::text::{count, join};
 
@@ -110,7 +111,9 @@ impl KeyChange {
 }
 
 fn delete(editor: &mut Editor, key: &str) -> Result<(), String> {
-    let is_known = key == "profile" || SECTION_KEYS.contains(&key) || TOP_VALUES.contains(&key);
+    let is_known = ["profile", temporary::KEY].contains(&key)
+        || SECTION_KEYS.contains(&key)
+        || TOP_VALUES.contains(&key);
     if !is_known && !editor.has(key) {
         return Err(format!(
             "there is no key `{key}` to delete; the keys are {}",

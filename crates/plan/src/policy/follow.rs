@@ -89,6 +89,10 @@ impl SectionSettings {
                     {
                         editor.push(key, entry)?;
                     }
+                    // An empty list would differ from the source's missing one for good.
+                    if !new.0.contains_key(key) && present.is_empty() {
+                        editor.unset(key);
+                    }
                 }
             }
         }
@@ -141,6 +145,12 @@ mod tests {
                 "secrets = []",
                 "secrets = ['a']",
                 "secrets = []",
+            ],
+            [
+                "temporary = ['a.example until 2026-03-01T14:30:00Z']",
+                "",
+                "temporary = ['a.example until 2026-03-01T14:30:00Z']",
+                "",
             ],
             ["", "inbound = []", "", "inbound = []"],
             [

@@ -18,6 +18,7 @@ mod setting;
 mod settings;
 mod snapshot_interval;
 mod syntax;
+pub mod temporary;
 mod values;
 
 pub use access_entry::AccessEntry;
@@ -32,4 +33,5 @@ pub use section_path::SectionPath;
 pub use setting::Setting;
 pub use settings::{EffectivePolicy, MAX_DOMAINS, MAX_ENTRIES, Policy, SnapshotMode, Waiver};
 pub use snapshot_interval::SnapshotInterval;
+pub use temporary::TemporaryEntry;
 pub use values::parse_admin;

@@ -6,9 +6,11 @@ use std::sync::LazyLock;
 
 use toml_edit::{Document, Item, TableLike, Value};
 
+use super::access_entry::AccessEntry;
 use super::domains::{BUILTIN_TOML, DomainEntry, Presets, parse_preset_name};
 use super::section_path::{SECTION_KEYS, SectionPath, TOP_KEYS};
 use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, PolicySection, SnapshotMode, Waiver};
+use super::temporary::{self, MAX_TEMPORARY, TemporaryEntry};
 use super::values::{
     is_credential, one_of, parse_admin, parse_allow_entry, parse_chain, parse_id, parse_keep,
     parse_profile,
@@ -209,7 +211,9 @@ impl<'a> PolicyParser<'a> {
 
     fn unknown_key(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
         let problem = match key {
-            "id" | "hostname" | "profile" => "it belongs in [container.VMID]".into(),
+            "id" | "hostname" | "profile" | temporary::KEY => {
+                "it belongs in [container.VMID]".into()
+            }
             _ if SECTION_KEYS.contains(&key) => {
                 "it belongs in [defaults] or [container.VMID]".into()
             }
@@ -445,6 +449,29 @@ impl<'a> PolicyParser<'a> {
         Vec::new()
     }
 
+    fn temporary(&mut self, item: &Item, presets: &Presets) -> Vec<TemporaryEntry> {
+        let entries = self.list(temporary::KEY, item, |text| {
+            let parsed: TemporaryEntry = text.parse()?;
+            if let AccessEntry::Name(name) = &parsed.entry {
+                presets.parse_entry(&name.to_string())?;
+            }
+            Ok(parsed)
+        });
+        let size = |it: &TemporaryEntry| match &it.entry {
+            AccessEntry::Name(name) => presets.size_of(name),
+            _ => 0,
+        };
+        let problem = if entries.len() > MAX_TEMPORARY {
+            format!("it may have {MAX_TEMPORARY} entries at most")
+        } else if entries.iter().map(size).sum::<usize>() > MAX_DOMAINS {
+            format!("with its presets it may have {MAX_DOMAINS} names at most")
+        } else {
+            return entries;
+        };
+        self.fail(temporary::KEY, item.span(), &problem);
+        Vec::new()
+    }
+
     fn section(&mut self, place: SectionPath, item: &Item, policy: &Policy) -> PolicySection {
         let name = place.path().join(".");
         let mut parser = PolicyParser::new(self.line_breaks, place);
@@ -484,6 +511,9 @@ impl<'a> PolicyParser<'a> {
                 "profile" if of_container => {
                     section.profile = self.scalar(key, item, |text| parse_profile(text, policy));
                 }
+                temporary::KEY if of_container => {
+                    section.temporary = self.temporary(item, &policy.presets);
+                }
                 "egress" => section.egress = self.scalar(key, item, str::parse),
                 "blocked" => {
                     section.rejects = self.scalar(key, item, |text| one_of(text, &answers))
@@ -519,7 +549,7 @@ impl<'a> PolicyParser<'a> {
                 _ if of_container => self.unknown_key(
                     table,
                     key,
-                    &[&["id", "hostname", "profile"], SECTION_KEYS].concat(),
+                    &[&["id", "hostname", "profile", temporary::KEY], SECTION_KEYS].concat(),
                 ),
                 _ => self.unknown_key(table, key, SECTION_KEYS),
             }

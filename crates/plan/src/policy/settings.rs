@@ -12,6 +12,7 @@ use super::domains::{DomainEntry, Presets};
 use super::section_path::SectionPath;
 use super::setting::Setting;
 use super::snapshot_interval::SnapshotInterval;
+use super::temporary::TemporaryEntry;
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::facts::firewall_file;
@@ -22,6 +23,8 @@ use crate::model::net::Net;
 use crate::model::plan::Egress;
 use crate::model::profile::ProfileName;
 use crate::model::secret::{PlannedSecret, SecretName, Secrets};
+use crate::model::temporary::TemporaryGrant;
+use crate::policy::AccessEntry;
 use crate::policy::secrets::clash::{self, SecretClash};
 
 /// The maximum number of names in one `domains` list after its presets are expanded.
@@ -98,6 +101,7 @@ pub(super) struct PolicySection {
     pub waive: Vec<Waiver>,
     pub secrets: Option<Vec<SecretName>>,
     pub inbound: Option<Vec<Inbound>>,
+    pub temporary: Vec<TemporaryEntry>,
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: Option<SnapshotMode>,
     pub snapshot_interval: Option<SnapshotInterval>,
@@ -128,6 +132,7 @@ impl PolicySection {
             waive: union(base.waive, self.waive),
             secrets: self.secrets.or(base.secrets),
             inbound: self.inbound.or(base.inbound),
+            temporary: union(base.temporary, self.temporary),
             dns: self.dns.or(base.dns),
             snapshots: self.snapshots.or(base.snapshots),
             snapshot_interval: self.snapshot_interval.or(base.snapshot_interval),
@@ -161,6 +166,8 @@ pub struct EffectivePolicy {
     pub missing_secrets: Vec<SecretName>,
     pub secret_clash: Option<SecretClash>,
     pub inbound: Vec<Inbound>,
+    /// The entries that expire, including those that already have. They are not in the other lists.
+    pub temporary: Vec<TemporaryGrant>,
     /// The allowed resolvers. `None` means that they are discovered automatically.
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: SnapshotMode,
@@ -453,6 +460,13 @@ impl Policy {
             layer.merge_over(base)
         });
         let with_expansion = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
+        let grant = |source: TemporaryEntry| TemporaryGrant {
+            domains: match &source.entry {
+                AccessEntry::Name(entry) => self.presets.expand(entry),
+                _ => Vec::new(),
+            },
+            source,
+        };
         // Secrets are granted only through the container's own section, never by a profile
         // inherited from a mark.
         let granted = self
@@ -481,6 +495,7 @@ impl Policy {
             gateway: all.gateway,
             waive: all.waive,
             inbound: union(all.inbound.unwrap_or(vec![Inbound::SSH]), Vec::new()),
+            temporary: all.temporary.into_iter().map(grant).collect(),
             dns: all.dns,
             snapshots: all.snapshots.unwrap_or_default(),
             snapshot_interval: all.snapshot_interval.unwrap_or_default(),

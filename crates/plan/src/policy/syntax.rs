@@ -16,7 +16,7 @@ fn is_quotable(line: &str) -> bool {
             || (entry.chars().all(is_address) && entry.contains(['.', '-']));
     };
     let key = key.rsplit('.').next().unwrap_or_default().trim();
-    [SECTION_KEYS, TOP_KEYS, &["id", "hostname"]]
+    [SECTION_KEYS, TOP_KEYS, &["id", "hostname", "temporary"]]
         .concat()
         .contains(&key)
         && key != "secrets"

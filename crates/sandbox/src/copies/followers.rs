@@ -29,6 +29,7 @@ use agentguard_pve::id::Vmid;
 
 use super::remove::{container_with_id, local_container};
 use super::store as copies;
+use crate::pending;
 use crate::run::record::RunRecord;
 use crate::run::store::{self as runs, FOLLOWED};
 
@@ -197,6 +198,10 @@ pub fn change<T>(
         if has_changed || follower.pending_change()?.is_some() {
             follower.step(steps, "apply it to", || follower.follow());
         }
+    }
+    if has_changed && !steps.dry_run {
+        // After an error, an allowed target is merely listed again once its entry is gone.
+        let _ = pending::record_approvals(vmid);
     }
     Ok(result)
 }

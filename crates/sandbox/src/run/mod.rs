@@ -15,6 +15,7 @@ mod execute;
 pub mod history;
 mod job;
 pub(crate) mod lifecycle;
+mod notify;
 pub mod options;
 pub mod output;
 pub mod overview;

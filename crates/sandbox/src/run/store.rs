@@ -13,7 +13,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use agentguard_guard::node::log::ledger;
 use agentguard_guard::state::{self, Location, Lock, LockGuard};
+use agentguard_plan::model::pending::DenialLedger;
 use agentguard_sys::clock;
 use agentguard_sys::files::{self, private_dir};
 
@@ -24,6 +26,8 @@ const RECORD: &str = "run.json";
 pub const REPORT: &str = "report.json";
 /// The file with the source's settings that were last applied to the copy.
 pub const FOLLOWED: &str = "followed.json";
+/// The file with the targets that the copy was denied.
+const DENIALS: &str = "pending.json";
 pub const TRANSCRIPT: &str = "transcript";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -87,6 +91,11 @@ pub fn load(number: u64) -> Result<Option<RunRecord>> {
 /// Saves a record and syncs it to disk, because after a crash the record decides whether the copy
 /// is destroyed.
 pub fn save(record: &RunRecord) -> Result<()> {
+    // The next container with the copy's VMID replaces its ledger. The ledger is not needed to
+    // finish the run, so an error is ignored.
+    if let Some(ledger) = record.copy_id().and_then(ledger::read) {
+        let _ = write(record.number, DENIALS, &ledger);
+    }
     write(record.number, RECORD, record)?;
     File::open(path(record.number, "."))?.sync_all()?;
     if record.phase == Phase::Finished {
@@ -94,6 +103,13 @@ pub fn save(record: &RunRecord) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// Returns the targets that a run's copy was denied, even if the copy no longer exists.
+pub fn denials(record: &RunRecord) -> Option<DenialLedger> {
+    let id = record.copy_id().filter(|_| record.phase != Phase::Finished);
+    id.and_then(ledger::read)
+        .or_else(|| read(record.number, DENIALS).ok()?)
 }
 
 fn load_all(numbers: Vec<u64>) -> Vec<RunRecord> {

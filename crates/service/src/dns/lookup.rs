@@ -22,6 +22,7 @@ use agentguard_plan::model::event::{Event, EventKind};
 use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::plan::{Egress, NetworkPlan};
+use agentguard_plan::model::temporary::Admission;
 use agentguard_plan::model::text::join;
 use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
 use agentguard_plan::render::nft::GuestSet;
@@ -98,6 +99,11 @@ pub enum LookupError {
     Failed(anyhow::Error),
 }
 
+/// Returns whether the plan allows the name, permanently or by an entry that has not expired.
+fn allows_now(plan: &NetworkPlan, name: &DnsName) -> bool {
+    plan.allows_name(name) || plan.at(clock::now()).allows_name(name)
+}
+
 impl SharedLookupState {
     /// Returns, for each set, the keys that are missing from the kernel or would expire before the
     /// record does.
@@ -108,16 +114,18 @@ impl SharedLookupState {
         addresses: &[Ipv4Addr],
         ttl: u64,
     ) -> Result<KeysBySet> {
-        let opens_whole = plan.opens_all_ports(name);
-        let ports = plan.ports_opened_by(name);
+        let admissions = plan.admissions_of(name);
         let mut expiring = KeysBySet::new();
         for address in addresses
             .iter()
             .filter(|address| plan.local_net_of(**address).is_none())
         {
-            let whole = opens_whole.then(|| (GuestSet::Admitted, SetKey::new(*address)));
-            let on_port = |port: &u16| (GuestSet::AdmittedPorts, SetKey::new((*address, *port)));
-            for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
+            for &Admission { until, port } in &admissions {
+                let [whole, on_ports, _] = GuestSet::for_names(until);
+                let (set, key) = match port {
+                    None => (whole, SetKey::new(*address)),
+                    Some(port) => (on_ports, SetKey::new((*address, port))),
+                };
                 let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
                 if element.is_none_or(|element| element.expires_in.as_secs() < ttl + GRACE / 2) {
                     expiring.entry(set).or_default().insert(key);
@@ -194,7 +202,7 @@ impl Lookups {
         let plan = self.plans.current(vmid);
         for intended in naming.original(&host).iter().chain([&host]) {
             let is_allowed =
-                intended != name && plan.as_ref().is_some_and(|plan| plan.allows_name(intended));
+                intended != name && plan.as_ref().is_some_and(|plan| allows_now(plan, intended));
             if is_allowed || is_probed(vmid, intended) {
                 return None;
             }
@@ -244,7 +252,7 @@ impl Lookups {
             .plans
             .current(vmid)
             .context("the container has stopped")?;
-        ensure!(plan.allows_name(name), "{name} was revoked");
+        ensure!(allows_now(&plan, name), "{name} was revoked");
         let until = clock::uptime() + ttl + GRACE;
         let entries: Vec<_> = addresses
             .iter()
@@ -375,7 +383,7 @@ impl Lookups {
         plan: &NetworkPlan,
         question: &DnsQuestion,
     ) -> Result<bool, LookupError> {
-        let Some(mirror) = question.apt_mirror().filter(|name| plan.allows_name(name)) else {
+        let Some(mirror) = question.apt_mirror().filter(|name| allows_now(plan, name)) else {
             return Ok(false);
         };
         let address_query = DnsQuestion {
@@ -392,7 +400,7 @@ impl Lookups {
         let name = question
             .name
             .as_ref()
-            .filter(|name| plan.allows_name(name))
+            .filter(|name| allows_now(&plan, name))
             .ok_or(LookupError::Denied)?;
         // The node performs the lookup, so it would succeed even though the container's own packets
         // cannot leave.

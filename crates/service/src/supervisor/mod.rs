@@ -39,7 +39,7 @@ use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::{self};
 use agentguard_sys::poll::{PollFlags, ready};
 use agentguard_sys::pool::JobPool;
-use agentguard_sys::{net, run};
+use agentguard_sys::{clock, net, run};
 
 use proxy_redirect::ProxyRedirect;
 use queries::{ProxiedGuest, QueryHandler};
@@ -49,6 +49,8 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
+/// How often to read the clock while the plan has an entry that will expire.
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 /// The maximum number of queries that are answered at the same time, each on its own thread.
 const MAX_PENDING_QUERIES: usize = MAX_CONNECTIONS - 1;
 
@@ -61,6 +63,10 @@ enum ExitReason {
 
 struct Supervisor {
     vmid: Vmid,
+    /// The plan in the container's record. `guest` has this plan as it applies now.
+    recorded: NetworkPlan,
+    /// The time at which the next temporary entry expires.
+    next_deadline: Option<i64>,
     guest: Arc<ProxiedGuest>,
     links: LinkEvents,
     process: Child,
@@ -108,13 +114,16 @@ impl Supervisor {
         let process = command
             .spawn()
             .with_context(|| format!("cannot run {PROGRAM}"))?;
+        let now = clock::now();
         let mut supervisor = Self {
             vmid,
             guest: Arc::new(ProxiedGuest {
                 init,
-                plan,
+                plan: plan.at(now).into_owned(),
                 connected,
             }),
+            next_deadline: plan.deadlines_after(now).pop_first(),
+            recorded: plan,
             links,
             process,
             channel: Arc::new(parent_end),
@@ -193,14 +202,19 @@ impl Supervisor {
 
     /// Applies a change to the plan or the NICs. The proxy then rechecks each of its open
     /// connections.
-    fn update(&mut self, plan: NetworkPlan) -> Result<()> {
+    fn update(&mut self, recorded: NetworkPlan) -> Result<()> {
+        let now = clock::now();
+        self.next_deadline = recorded.deadlines_after(now).pop_first();
+        let plan = recorded.at(now).into_owned();
         let connected = veths::connected(&plan)?;
-        if plan == self.guest.plan
+        if recorded == self.recorded
+            && plan == self.guest.plan
             && connected == self.guest.connected
             && nics_inside(self.vmid)? == self.nics
         {
             return Ok(());
         }
+        self.recorded = recorded;
         self.guest = Arc::new(ProxiedGuest {
             init: self.guest.init,
             plan,
@@ -290,7 +304,7 @@ impl Supervisor {
                         },
                     );
                     state.process = Init::of(self.process.id().try_into()?);
-                    state.plan = Some(self.guest.plan.clone());
+                    state.plan = Some(self.recorded.clone());
                     state.error = None;
                     state.write(self.vmid)?;
                 }
@@ -339,10 +353,12 @@ impl Supervisor {
                 self.channel.as_fd(),
             ]
             .map(|fd| (fd, PollFlags::POLLIN));
-            let timeout = if saved.0 == state.totals && self.jobs.is_idle() {
-                IDLE
-            } else {
+            let timeout = if saved.0 != state.totals || !self.jobs.is_idle() {
                 SAVE_INTERVAL
+            } else if self.next_deadline.is_some() {
+                EXPIRY_INTERVAL
+            } else {
+                IDLE
             };
             let [
                 is_stopped,
@@ -368,8 +384,9 @@ impl Supervisor {
                     _ => return Ok(ExitReason::NotNeeded),
                 }
             }
-            if has_link_events && self.links.affects(self.vmid) {
-                self.update(self.guest.plan.clone())?;
+            let has_expired = self.next_deadline.is_some_and(|time| time <= clock::now());
+            if (has_link_events && self.links.affects(self.vmid)) || has_expired {
+                self.update(self.recorded.clone())?;
             }
             if has_report {
                 self.receive_report(&mut buffer, state)?;

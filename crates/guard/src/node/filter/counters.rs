@@ -100,6 +100,33 @@ pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<InboundSessio
 }
 
 /// Returns the addresses that are admitted only on certain ports, with each of those ports.
-pub fn admitted_ports(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<(Ipv4Addr, u16)>> {
-    Ok(keys(nftables.elements(&GuestSet::AdmittedPorts.set(vmid))?).collect())
+pub fn admitted_ports(
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+    time: i64,
+) -> Result<Vec<(Ipv4Addr, u16)>> {
+    let mut all = Vec::new();
+    for [_, set, _] in name_sets(plan, time) {
+        all.extend(keys::<(Ipv4Addr, u16)>(
+            nftables.elements(&set.set(plan.vmid))?,
+        ));
+    }
+    Ok(all)
+}
+
+/// Returns the addresses that DNS lookups have opened on every port, for the names that are allowed
+/// at `time`.
+pub fn admitted(nftables: &mut Nftables, plan: &NetworkPlan, time: i64) -> Result<Vec<Ipv4Addr>> {
+    let mut all = Vec::new();
+    for [set, ..] in name_sets(plan, time) {
+        all.extend(addresses(nftables, plan.vmid, set)?);
+    }
+    Ok(all)
+}
+
+/// Returns the sets of the permanent names, and of the temporary ones that apply at `time`.
+fn name_sets(plan: &NetworkPlan, time: i64) -> impl Iterator<Item = [GuestSet; 3]> {
+    let deadlines = plan.name_deadlines().into_iter();
+    let remaining = deadlines.filter(move |until| time < *until).map(Some);
+    remaining.chain([None]).map(GuestSet::for_names)
 }

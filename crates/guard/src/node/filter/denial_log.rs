@@ -105,6 +105,7 @@ pub fn log_new_denials(
     drop(ruleset);
     let plan = plan.unwrap_or(NetworkPlan::block_all(vmid));
     let time = clock::now();
+    let plan = plan.at(time);
     let mut events = Vec::new();
     for (subject, count) in lines {
         events.push(denials::event(&plan, &learned_state, time, subject, count));

@@ -306,7 +306,7 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
         load_rules(&ruleset, job)?;
         if was_unconfined {
             // On failure, a connection only stalls until its peer sends the next packet.
-            let _ = adopt_sessions(approved.network(), init);
+            let _ = adopt_sessions(&approved.network().widest(), init);
         }
         return Ok(Loaded::NewPlan);
     };

@@ -16,6 +16,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 use agentguard_sys::files::{self};
 
+use super::ledger;
 use crate::state::{Location, Lock};
 
 /// At this size, a file is rotated to `NAME.1`, replacing the previous one.
@@ -122,6 +123,11 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
             )
         };
         write().with_context(|| format!("cannot write {path}"))?;
+        if let (LogStream::Blocked, Some(lock), Some(id)) = (stream, &lock, id) {
+            ledger::update_locked(lock, id, |ledger| {
+                events.iter().for_each(|it| ledger.add(it))
+            })?;
+        }
     }
     Ok(())
 }

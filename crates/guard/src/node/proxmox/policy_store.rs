@@ -3,13 +3,13 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::secret::Secrets;
-use agentguard_plan::policy::{Policy, PolicyHistory, TrackedPolicy};
+use agentguard_plan::policy::{Policy, PolicyHistory, TrackedPolicy, temporary};
 use agentguard_sys::files::{self, MAX_SIZE};
 
 use super::cluster_lock::{self, ClusterLock};
@@ -277,6 +277,24 @@ impl PolicyFile {
     pub fn record_history(&self) -> Result<()> {
         let Ok(settled) = &self.0 else { return Ok(()) };
         write(|current| Ok(current.with_history_of(&settled.snapshot)))
+    }
+
+    /// Removes the temporary entries that have expired at `now`. Does nothing if the file no longer
+    /// has this content, because an editor may be rewriting it.
+    pub fn remove_expired(&self, now: i64) -> Result<()> {
+        let Ok(settled) = &self.0 else { return Ok(()) };
+        write(|current| {
+            let policy = current.with_history_of(&settled.snapshot);
+            if policy.file != settled.snapshot.policy.file {
+                return Ok(policy);
+            }
+            policy
+                .edit(|file| {
+                    file.map(|it| temporary::without_expired(it, now))
+                        .transpose()
+                })
+                .map_err(|problem| anyhow!("cannot edit {POLICY_FILE}: {problem}"))
+        })
     }
 
     /// Parses the policy. An unreadable file yields a broken policy, not the default one.

@@ -152,6 +152,8 @@ fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String
 /// No rule accepts internet traffic, because Proxmox does so by default and an admin's `policy_out:
 /// DROP` must keep its effect.
 pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
+    // Proxmox's rules cannot expire, so they accept a temporary entry until it leaves the policy.
+    let plan = &*plan.widest();
     let mut before = vec![
         rule("OUT DROP", " -dest ::/0", &mark.to_string()),
         rule("IN DROP", " -source ::/0", "no IPv6"),

@@ -55,11 +55,13 @@ fn definition(set: GuestSet) -> String {
             )
         }
         GuestSet::Probes => format!("{destination}; counter; flags timeout"),
-        GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
-        GuestSet::AdmittedPorts => {
+        GuestSet::Admitted | GuestSet::AdmittedUntil(_) => {
+            "type ipv4_addr; flags timeout; gc-interval 20s".into()
+        }
+        GuestSet::AdmittedPorts | GuestSet::AdmittedPortsUntil(_) => {
             "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into()
         }
-        GuestSet::InUse => format!("type ipv4_addr; {expiring} 3h"),
+        GuestSet::InUse | GuestSet::InUseUntil(_) => format!("type ipv4_addr; {expiring} 3h"),
         GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
         GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),
         GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),

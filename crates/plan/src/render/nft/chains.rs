@@ -68,6 +68,7 @@ impl Builder<'_> {
             .iter()
             .any(|domain| domain.port().is_some());
         let admitted_ports = names_ports.then(|| self.set(GuestSet::AdmittedPorts));
+        self.temporary_name_sets();
         let DropChains {
             denied,
             forged,
@@ -234,12 +235,13 @@ impl Builder<'_> {
                     .map(|rest| format!("{} @{} {rest}", peer.address, lease.servers)),
             );
         }
+        matches.extend(self.temporary_openings(peer));
         matches
     }
 
     /// Returns the rules that accept non-initial UDP fragments for entries that allow only some
     /// ports.
-    fn fragments(
+    pub(super) fn fragments(
         &self,
         entries: impl Iterator<Item = AllowEntry>,
         peer: Peer,
@@ -256,7 +258,7 @@ impl Builder<'_> {
     }
 
     /// Returns a match for the ports that do not have to go through the proxy.
-    fn unchecked_ports(&self) -> String {
+    pub(super) fn unchecked_ports(&self) -> String {
         self.plan
             .proxied_ports()
             .iter()
@@ -313,6 +315,7 @@ impl Builder<'_> {
         rules.extend(
             open.map(|open| format!("ip daddr @{busy} {open} {internet} {refresh_and_pass}")),
         );
+        rules.extend(self.to_temporary_names(&internet, pass));
         rules
     }
 
@@ -350,15 +353,19 @@ impl Builder<'_> {
         rules.extend(sessions.sent.iter().cloned());
         // An outgoing connection from an `inbound` port could later be mistaken for an incoming
         // one, and so stay open after its `allow` entry is revoked.
-        for entry in &plan.inbound {
+        for (in_time, entry) in self.inbound_entries() {
             if entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT {
-                rules.push(format!("tcp sport {} {SYN} goto {denied}", entry.ports));
+                rules.push(format!(
+                    "tcp sport {} {SYN} {in_time}goto {denied}",
+                    entry.ports
+                ));
             }
         }
         for opening in self.openings(nic, lease, TO) {
             rules.push(format!("{opening}goto {pass}"));
         }
         rules.extend(self.fragments(plan.allow.iter().copied(), TO));
+        rules.extend(self.temporary_fragments(TO, false));
         // Any internet traffic that reaches this point was sent to the wrong MAC address.
         if let Some([admitted, _]) = &common.by_name {
             rules.push(format!(
@@ -388,6 +395,7 @@ impl Builder<'_> {
                 "{}ip saddr @{busy} jump {reply}",
                 FROM.on_internet(plan)
             ));
+            rules.extend(self.replies_of_temporary_names(reply));
         } else if plan.egress == Egress::Internet {
             rules.push(format!("{}jump {reply}", FROM.on_internet(plan)));
         }
@@ -404,6 +412,7 @@ impl Builder<'_> {
         rules.extend(sessions.received.iter().cloned());
         let inbound = plan.inbound.iter().map(|entry| entry.as_allow_entry());
         rules.extend(self.fragments(plan.allowed_destinations().chain(inbound), FROM));
+        rules.extend(self.temporary_fragments(FROM, true));
         for kind in [
             "destination-unreachable",
             "time-exceeded",

@@ -15,6 +15,7 @@ mod names;
 mod scripts;
 mod sessions;
 mod shared;
+mod temporary;
 
 pub use chains::chain_names;
 pub use layout::Layout;

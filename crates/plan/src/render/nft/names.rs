@@ -128,12 +128,29 @@ pub enum GuestSet {
     AdmittedPorts,
     /// Addresses that were admitted and then used, to which established connections may continue.
     InUse,
+    /// Like `Admitted`, `AdmittedPorts` and `InUse`, for the temporary names with this deadline.
+    AdmittedUntil(i64),
+    AdmittedPortsUntil(i64),
+    InUseUntil(i64),
     Lease(u8),
     DhcpServer(u8),
     GatewayMac(u8),
 }
 
 impl GuestSet {
+    /// Returns the `Admitted`, `AdmittedPorts` and `InUse` sets for the names with this deadline,
+    /// or for the permanent names.
+    pub fn for_names(until: Option<i64>) -> [Self; 3] {
+        match until {
+            None => [Self::Admitted, Self::AdmittedPorts, Self::InUse],
+            Some(until) => [
+                Self::AdmittedUntil(until),
+                Self::AdmittedPortsUntil(until),
+                Self::InUseUntil(until),
+            ],
+        }
+    }
+
     pub fn set(self, vmid: Vmid) -> String {
         let suffix = match self {
             Self::Flows => "flows".into(),
@@ -148,6 +165,9 @@ impl GuestSet {
             Self::Admitted => "admitted".into(),
             Self::AdmittedPorts => "admitted_ports".into(),
             Self::InUse => "busy".into(),
+            Self::AdmittedUntil(until) => format!("admitted_until_{until}"),
+            Self::AdmittedPortsUntil(until) => format!("admitted_ports_until_{until}"),
+            Self::InUseUntil(until) => format!("busy_until_{until}"),
             Self::Lease(nic) => format!("{nic}_lease"),
             Self::DhcpServer(nic) => format!("{nic}_dhcpd"),
             Self::GatewayMac(nic) => format!("{nic}_gateway"),

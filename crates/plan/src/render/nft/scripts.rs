@@ -8,6 +8,7 @@ use super::layout::Layout;
 use super::names::{Dropped, GuestSet, MAPS, TABLE, VETHS};
 use crate::model::learned::LearnedState;
 use crate::model::plan::NetworkPlan;
+use crate::model::temporary::Admission;
 use crate::model::text::join;
 
 /// The objects of one container that are currently in the kernel. Scripts need to know them,
@@ -77,7 +78,10 @@ impl LoadTransaction<'_> {
     /// Returns whether this set is in the kernel and its contents are still valid.
     fn keeps(&self, set: &str) -> bool {
         let vmid = self.plan.vmid;
-        let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::InUse];
+        let mut stale = Vec::from(GuestSet::for_names(None));
+        for until in self.plan.name_deadlines() {
+            stale.extend(GuestSet::for_names(Some(until)));
+        }
         for new in &self.plan.nics {
             let index = new.index;
             let Some(old) = self
@@ -99,7 +103,7 @@ impl LoadTransaction<'_> {
     }
 
     /// Returns the set elements for the addresses that earlier DNS lookups admit under this plan.
-    fn admitted(&self) -> [(GuestSet, String); 3] {
+    fn admitted(&self) -> Vec<(GuestSet, String)> {
         let plan = self.plan;
         let mut left = BTreeMap::new();
         for entry in self
@@ -108,32 +112,30 @@ impl LoadTransaction<'_> {
             .iter()
             .filter(|entry| plan.local_net_of(entry.address).is_none())
         {
-            let whole = plan.opens_all_ports(&entry.name).then_some(None);
-            for port in whole
-                .into_iter()
-                .chain(plan.ports_opened_by(&entry.name).into_iter().map(Some))
-            {
-                let longest: &mut u64 = left.entry((entry.address, port)).or_default();
+            for Admission { until, port } in plan.admissions_of(&entry.name) {
+                let longest: &mut u64 = left.entry((until, entry.address, port)).or_default();
                 *longest = entry
                     .until
                     .saturating_sub(self.remembered.now)
                     .max(*longest);
             }
         }
-        let mut whole = Vec::new();
-        let mut on_ports = Vec::new();
-        for ((address, port), left) in left.iter().filter(|(_, left)| **left > 0) {
-            match port {
-                None => whole.push(format!("{address} timeout {left}s")),
-                Some(port) => on_ports.push(format!("{address} . {port} timeout {left}s")),
+        let mut elements: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for ((until, address, port), left) in left {
+            let [whole, on_ports, busy] = GuestSet::for_names(until);
+            let in_use = elements.entry(busy).or_default();
+            if in_use.last() != Some(&address.to_string()) {
+                in_use.push(address.to_string());
             }
+            let (set, element) = match port {
+                _ if left == 0 => continue,
+                None => (whole, format!("{address} timeout {left}s")),
+                Some(port) => (on_ports, format!("{address} . {port} timeout {left}s")),
+            };
+            elements.entry(set).or_default().push(element);
         }
-        let busy: BTreeSet<_> = left.keys().map(|(address, _)| address).collect();
-        [
-            (GuestSet::Admitted, join(whole)),
-            (GuestSet::AdmittedPorts, join(on_ports)),
-            (GuestSet::InUse, join(busy)),
-        ]
+        let joined = elements.into_iter().map(|(set, all)| (set, join(all)));
+        joined.collect()
     }
 
     /// Returns the elements to restore in each set that is recreated.
@@ -158,11 +160,12 @@ impl LoadTransaction<'_> {
                 }
             }
         }
+        let widest = plan.widest();
         let sessions = self
             .remembered
             .sessions
             .iter()
-            .filter(|session| plan.admits_session(**session));
+            .filter(|session| widest.admits_session(**session));
         sets.push((
             GuestSet::Peers,
             join(sessions.map(|session| {

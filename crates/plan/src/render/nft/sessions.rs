@@ -7,7 +7,6 @@
 use super::builder::Builder;
 use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, SYN, TO};
 use super::names::{GuestSet, Notice};
-use crate::model::entries::Inbound;
 use crate::model::net::Protocol;
 
 const RESET: &str = "tcp flags & rst == rst";
@@ -31,7 +30,8 @@ struct Sets<'a> {
 impl Builder<'_> {
     pub fn sessions(&mut self, full: &str) -> SessionRules {
         let mut sessions = SessionRules::default();
-        if self.plan.inbound.is_empty() {
+        let entries = self.inbound_entries();
+        if entries.is_empty() {
             return sessions;
         }
         let sets = Sets {
@@ -39,24 +39,24 @@ impl Builder<'_> {
             recent: self.set(GuestSet::Recent),
             full,
         };
-        let (tcp, udp): (Vec<Inbound>, _) = self
-            .plan
-            .inbound
-            .iter()
-            .partition(|entry| entry.protocol == Protocol::Tcp);
+        let (tcp, udp): (Vec<_>, _) = entries
+            .into_iter()
+            .partition(|(_, entry)| entry.protocol == Protocol::Tcp);
         if !tcp.is_empty() {
             let called = self.tcp_from_client(&sets);
             let answered = self.tcp_to_client(&sets);
-            for entry in tcp {
-                sessions
-                    .sent
-                    .push(format!("{}{NOT_SYN} jump {answered}", TO.inbound(entry)));
-                sessions
-                    .resets
-                    .push(format!("{}{RESET} goto {called}", FROM.inbound(entry)));
+            for (in_time, entry) in tcp {
+                sessions.sent.push(format!(
+                    "{}{in_time}{NOT_SYN} jump {answered}",
+                    TO.inbound(entry)
+                ));
+                sessions.resets.push(format!(
+                    "{}{in_time}{RESET} goto {called}",
+                    FROM.inbound(entry)
+                ));
                 sessions
                     .received
-                    .push(format!("{}goto {called}", FROM.inbound(entry)));
+                    .push(format!("{}{in_time}goto {called}", FROM.inbound(entry)));
             }
         }
         if !udp.is_empty() {
@@ -66,13 +66,13 @@ impl Builder<'_> {
             sessions.sent.push(format!(
                 "{LATER_FRAGMENT} ip protocol udp ip daddr @{fragments} accept"
             ));
-            for entry in udp {
+            for (in_time, entry) in udp {
                 sessions
                     .sent
-                    .push(format!("{}jump {answered}", TO.inbound(entry)));
+                    .push(format!("{}{in_time}jump {answered}", TO.inbound(entry)));
                 sessions
                     .received
-                    .push(format!("{}goto {called}", FROM.inbound(entry)));
+                    .push(format!("{}{in_time}goto {called}", FROM.inbound(entry)));
             }
         }
         sessions

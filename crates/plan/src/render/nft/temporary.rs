@@ -1,0 +1,101 @@
+//! Renders the rules for temporary entries.
+//!
+//! Each of these rules compares the kernel's clock with the entry's deadline. The rules track no
+//! connections, so open connections stop at the deadline too, and a reload cannot extend it.
+
+use super::builder::Builder;
+use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, Peer, TO};
+use super::names::GuestSet;
+use crate::model::entries::Inbound;
+use crate::policy::AccessEntry;
+
+/// Returns a match for the time before a deadline.
+fn before(until: i64) -> String {
+    format!("meta time < {until} ")
+}
+
+impl Builder<'_> {
+    /// Returns every `inbound` entry, with a match for its lifetime. The match is empty for a
+    /// permanent entry.
+    pub fn inbound_entries(&self) -> Vec<(String, Inbound)> {
+        let permanent = self.plan.inbound.iter();
+        let mut entries: Vec<_> = permanent.map(|entry| (String::new(), *entry)).collect();
+        for grant in &self.plan.temporary {
+            if let AccessEntry::Inbound(entry) = grant.entry() {
+                entries.push((before(grant.until()), *entry));
+            }
+        }
+        entries
+    }
+
+    /// Returns the matches for the peers of the temporary `allow` entries.
+    pub fn temporary_openings(&self, peer: Peer) -> Vec<String> {
+        let mut matches = Vec::new();
+        for grant in &self.plan.temporary {
+            if let AccessEntry::Allow(entry) = grant.entry() {
+                let peers = peer.allowed_by(*entry).into_iter();
+                matches.extend(peers.map(|rest| rest + &before(grant.until())));
+            }
+        }
+        matches
+    }
+
+    /// Returns the rules that accept non-initial UDP fragments for the temporary entries.
+    pub fn temporary_fragments(&self, peer: Peer, includes_inbound: bool) -> Vec<String> {
+        let mut rules = Vec::new();
+        for grant in &self.plan.temporary {
+            let entry = match *grant.entry() {
+                AccessEntry::Allow(entry) => entry,
+                AccessEntry::Inbound(entry) if includes_inbound => entry.as_allow_entry(),
+                _ => continue,
+            };
+            let fragments = self.fragments([entry].into_iter(), peer);
+            rules.extend(fragments.map(|rule| before(grant.until()) + &rule));
+        }
+        rules
+    }
+
+    /// Adds the sets for the addresses of the temporary names. Each deadline has its own, because
+    /// an address stays in use for as long as packets are sent to it.
+    pub fn temporary_name_sets(&mut self) {
+        for until in self.plan.name_deadlines() {
+            for set in GuestSet::for_names(Some(until)) {
+                self.set(set);
+            }
+        }
+    }
+
+    /// Returns the rules for packets to the addresses of the temporary names. `internet` matches a
+    /// packet that leaves for the internet.
+    pub fn to_temporary_names(&self, internet: &str, pass: &str) -> Vec<String> {
+        let vmid = self.plan.vmid;
+        let unchecked = self.unchecked_ports();
+        let flows = GuestSet::Flows.set(vmid);
+        let mut rules = Vec::new();
+        for until in self.plan.name_deadlines() {
+            let [admitted, ports, busy] = GuestSet::for_names(Some(until)).map(|it| it.set(vmid));
+            let matches = [
+                format!("{unchecked}ip daddr @{admitted}"),
+                format!("ip daddr . tcp dport @{ports}"),
+                format!("ip daddr @{busy} {unchecked}{NOT_SYN}"),
+                format!("ip daddr @{busy} {unchecked}{} @{flows}", TO.flow()),
+                format!("ip daddr @{busy} {LATER_FRAGMENT}"),
+            ];
+            let in_time = before(until);
+            rules.extend(matches.map(|to| {
+                format!("{to} {in_time}{internet} update @{busy} {{ ip daddr }} goto {pass}")
+            }));
+        }
+        rules
+    }
+
+    /// Returns the rules for replies from the addresses of the temporary names.
+    pub fn replies_of_temporary_names(&self, reply: &str) -> Vec<String> {
+        let internet = FROM.on_internet(self.plan);
+        let rule = |until| {
+            let busy = GuestSet::InUseUntil(until).set(self.plan.vmid);
+            format!("ip saddr @{busy} {}{internet}jump {reply}", before(until))
+        };
+        self.plan.name_deadlines().into_iter().map(rule).collect()
+    }
+}
