@@ -11,6 +11,7 @@ use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::secret::SecretName;
 use agentguard_plan::policy::{AccessEntry, EffectivePolicy, Policy};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -70,22 +71,28 @@ impl PolicyOverview {
     pub fn read(vmid: Vmid) -> Result<Self> {
         let policy = policy_store::policy();
         let identity = Identity::of(&gather::container(vmid)?, &policy);
-        Ok(Self::of(&policy, identity.policy))
+        Ok(Self::of(&policy, &identity.policy, clock::now()))
     }
 
-    fn of(policy: &Policy, effective: EffectivePolicy) -> Self {
+    fn of(policy: &Policy, effective: &EffectivePolicy, now: i64) -> Self {
         let inherited = entries(&policy.resolve(None, effective.profile.as_ref()));
         let describe = |entry: &AccessEntry| EntryOverview {
             // A section's `inbound` replaces the inherited list, so any entry can be removed.
             inherited: inherited.contains(entry) && !matches!(entry, AccessEntry::Inbound(_)),
             ..entry.into()
         };
+        let mut listed: Vec<_> = entries(effective).iter().map(describe).collect();
+        let remaining = effective.temporary.iter().filter(|it| it.applies_at(now));
+        listed.extend(remaining.map(|grant| EntryOverview {
+            expires: Some(grant.until()),
+            ..grant.entry().into()
+        }));
         Self {
             egress: effective.egress,
             profiles: policy.unprivileged_profiles().cloned().collect(),
             secrets: effective.listed_secrets(),
-            entries: entries(&effective).iter().map(describe).collect(),
-            profile: effective.profile,
+            entries: listed,
+            profile: effective.profile.clone(),
         }
     }
 }
@@ -104,7 +111,7 @@ mod tests {
               [profile.waived]\nwaive = ['dev0: /dev/kfd']\n\
               [container.101]\nprofile = 'claude'\nallow = ['10.0.0.1:80']\ndomains = ['example.org']\n",
         );
-        let overview = PolicyOverview::of(&policy, policy.effective(vmid()));
+        let overview = PolicyOverview::of(&policy, &policy.effective(vmid()), 0);
         assert_eq!(join(&overview.profiles), "claude, codex");
         let entries = overview.entries.iter();
         assert_eq!(
