@@ -83,7 +83,8 @@ step "A scan produces few lines, is reported as a flood, and does not hide later
 ok in-netns-of 101 perl -MSocket -e 'socket S, AF_INET, SOCK_DGRAM, 0; my $end = time + 5;
     send S, "x", 0, pack_sockaddr_in(1 + $n++ % 65535, inet_aton "10.0.0.20") while time < $end'
 log_shows 101 'flood +x[0-9]{4,} '
-holds "the log stays small" test "$(cat /var/log/agentguard/101.* | wc -c)" -lt 65536
+holds "the log stays small" test "$(find /var/log/agentguard -name '101.*' ! -name '*.pending*' -exec cat {} + | wc -c)" -lt 65536
+holds "so does the list of pending targets" test "$(wc -c </var/log/agentguard/101.pending)" -lt 131072
 sleep 7
 blocked 101 ten_net
 log_shows 101 '10.0.0.20:80/tcp'

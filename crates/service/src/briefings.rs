@@ -14,6 +14,7 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::host::systemd;
 use agentguard_guestfs::briefing;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 use agentguard_sys::poll::{PollFlags, ready};
 
 use crate::rate_limited_log::RateLimitedLog;
@@ -42,7 +43,7 @@ impl BriefingUpdater {
         let wanted = (
             init,
             self.hasher
-                .hash_one(briefing::render(&plan.at(agentguard_sys::clock::now()))),
+                .hash_one(briefing::render(&plan.at(clock::now()))),
         );
         if self.handled.get(&vmid) != Some(&wanted) && briefing::exists(init) {
             let unit = format!("briefing-{vmid}");

@@ -28,6 +28,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{IdRange, Nic};
 use agentguard_pve::replication::ReplicationJob;
 use agentguard_pve::storage::Storages;
+use agentguard_sys::clock;
 
 use super::FakeNode;
 use crate::explain::network_state::NetworkState;
@@ -247,7 +248,7 @@ impl Reachability for FakeNode {
         Ok(NetworkState {
             node_name: node.name,
             environment: node.environment,
-            plan: plan.at(agentguard_sys::clock::now()).into_owned(),
+            plan: plan.at(clock::now()).into_owned(),
             stored_plan: plan,
             nics: Nic::all_in(section).collect(),
             is_unconfined: false,

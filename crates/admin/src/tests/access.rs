@@ -1,9 +1,10 @@
 //! Tests of `allow` and `revoke`.
 
 use agentguard_plan::model::finding::Id;
+use agentguard_plan::model::temporary::format_deadline;
 use agentguard_plan::policy::{AccessEntry, arguments};
 
-use crate::access::allow::{AccessOutcome, allow, revoke};
+use crate::access::allow::{AccessOutcome, allow, allow_for, revoke};
 use crate::change::summary::Summary;
 use crate::testing::{FakeNode, OWN_SECTION, error, finding_ids, json, vmid};
 
@@ -123,4 +124,47 @@ fn an_address_that_needs_no_entry_is_not_called_closed() {
     let node = FakeNode::guarded("");
     let result = revoke(&mut node.steps(), vmid(), &entry("198.51.100.7:443")).unwrap();
     assert!(matches!(result.outcome, AccessOutcome::PartlyClosed));
+}
+
+#[test]
+fn a_temporary_entry_reports_its_deadline_and_can_be_revoked() {
+    let node = running("");
+    let result = allow_for(&mut node.steps(), vmid(), &entry(SERVER), Some(3600)).unwrap();
+    assert!(matches!(result.outcome, AccessOutcome::Allowed));
+    let deadline = format_deadline(result.expires.unwrap());
+    assert_eq!(
+        result.summary(),
+        format!("CT 101: {SERVER} is allowed; it expires at {deadline}")
+    );
+    assert_eq!(
+        node.state().policy,
+        format!("{OWN_SECTION}temporary = [\"{SERVER} until {deadline}\"]\n")
+    );
+    let result = revoke(&mut node.steps(), vmid(), &entry(SERVER)).unwrap();
+    assert!(matches!(result.outcome, AccessOutcome::Closed));
+    assert_eq!(node.state().policy, OWN_SECTION);
+}
+
+#[test]
+fn a_duration_does_not_shorten_a_permanent_entry_and_says_so() {
+    let node = with_server();
+    let before = node.state().policy.clone();
+    let result = allow_for(&mut node.steps(), vmid(), &entry(SERVER), Some(60)).unwrap();
+    assert_eq!(node.state().policy, before);
+    assert_eq!(result.expires, None);
+    assert!(result.summary().contains("already allowed permanently"));
+}
+
+#[test]
+fn revoke_reports_a_wider_temporary_entry_until_it_has_expired() {
+    for (year, is_open) in [(2199, true), (2001, false)] {
+        let node = running(&format!(
+            "allow = ['{SERVER}']\ntemporary = ['192.168.1.0/24 until {year}-01-01T00:00:00Z']\n"
+        ));
+        let result = revoke(&mut node.steps(), vmid(), &entry(SERVER)).unwrap();
+        assert_eq!(
+            matches!(result.outcome, AccessOutcome::PartlyClosed),
+            is_open
+        );
+    }
 }

@@ -19,6 +19,7 @@ use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_guard::state::Lock;
 use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
 use agentguard_sys::dir::Dir;
 use agentguard_sys::run;
 
@@ -71,7 +72,7 @@ fn write(vmid: Vmid, if_missing: IfMissing) -> Result<()> {
         // A long allowlist would not fit into the job's command-line argument.
         let sent = worker
             .socket
-            .write_all(render(&plan.at(agentguard_sys::clock::now())).as_bytes());
+            .write_all(render(&plan.at(clock::now())).as_bytes());
         worker.finish::<()>()?;
         Ok(sent?)
     };

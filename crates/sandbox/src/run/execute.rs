@@ -14,9 +14,7 @@ use agentguard_plan::model::text::{sanitize, shell_quote};
 use agentguard_sys::stdio::Blocking;
 use agentguard_sys::{clock, run};
 
-use super::detach::is_detached;
 use super::job::RunJob;
-use super::notify::DenialNotifier;
 use super::output::OutputStream;
 use super::report::TrafficBytes;
 use super::session::RunSession;
@@ -75,16 +73,13 @@ impl RunSession<'_> {
             .then(start_printer)
             .transpose()?;
         let mut printed = 0;
-        let mut notifier = DenialNotifier::default();
         let mut on_poll = || {
             sample_network(job);
-            for name in job.read_log() {
-                if is_detached() {
-                    notifier.notify(&job.record, &name);
-                }
-                if printed == MAX_DENIALS_PRINTED {
-                    continue;
-                }
+            for name in job
+                .read_log()
+                .into_iter()
+                .take(MAX_DENIALS_PRINTED - printed)
+            {
                 printed += 1;
                 let entry = shell_quote(&name);
                 let line = sanitize(&format!(

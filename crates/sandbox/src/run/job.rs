@@ -16,7 +16,9 @@ use agentguard_pve::id::Vmid;
 use agentguard_guard::state::LockGuard;
 use agentguard_sys::transcript::Transcript;
 
+use super::detach::is_detached;
 use super::lifecycle::{CopyState, PowerState};
+use super::notify::DenialNotifier;
 use super::record::{KeepReason, Phase, RunRecord};
 use super::report::{NetworkUsage, RunReport};
 use super::store::{self, REPORT};
@@ -33,6 +35,7 @@ pub struct RunJob {
     /// the last one has exited.
     lock: LockGuard,
     log: Option<LogReader>,
+    notifier: DenialNotifier,
     pub usage: NetworkUsage,
     pub redact: fn(&str) -> String,
 }
@@ -67,6 +70,7 @@ impl RunJob {
             report,
             lock,
             log: None,
+            notifier: DenialNotifier::default(),
             usage: NetworkUsage::default(),
             redact: str::to_owned,
         }
@@ -140,7 +144,7 @@ impl RunJob {
     }
 
     /// Adds the copy's new log lines to the usage. Returns the names that were denied for the first
-    /// time.
+    /// time, of which a detached run also notifies the admin.
     pub fn read_log(&mut self) -> Vec<String> {
         let Some(copy) = &self.record.copy else {
             return Vec::new();
@@ -151,10 +155,16 @@ impl RunJob {
             .get_or_insert_with(|| LogReader::new(copy.id.vmid, &streams))
             .read();
         events.retain(|event| event.id == Some(copy.id));
-        events
+        let denied: Vec<_> = events
             .iter()
             .filter_map(|event| self.usage.add(event))
-            .collect()
+            .collect();
+        if is_detached() {
+            for entry in &denied {
+                self.notifier.notify(&self.record, entry);
+            }
+        }
+        denied
     }
 
     /// Writes to the source's log, unless its VMID now belongs to another container.

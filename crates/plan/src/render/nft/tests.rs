@@ -170,3 +170,63 @@ fn a_reload_restores_only_the_public_addresses_of_allowed_names() {
     assert_eq!(elements("c101_admitted"), "{ 203.0.113.1 timeout 30s }; }");
     assert_eq!(elements("c101_busy"), "{ 203.0.113.1, 203.0.113.2 }; }");
 }
+
+#[test]
+fn every_rule_that_a_temporary_entry_adds_to_a_nic_has_its_deadline() {
+    let base = "[container.101]\negress = 'allowlist'\ninbound = [22, '22/udp']\n";
+    let before = script(&plan(STATIC, base));
+    for entry in [
+        "192.168.1.20",
+        "192.168.1.20:11434",
+        "a.example",
+        "a.example:22",
+        "inbound 3000",
+        "inbound 3000/udp from 192.168.1.0/24",
+    ] {
+        let policy = format!("{base}temporary = ['{entry} until 2026-03-01T14:30:00Z']");
+        let added = difference(&before, &script(&plan(STATIC, &policy)));
+        let rules: Vec<_> = added
+            .lines()
+            .filter(|it| !it.starts_with("+ set "))
+            .collect();
+        assert!(rules.len() >= 2, "{entry}");
+        for rule in rules {
+            assert!(
+                rule.starts_with('+') && rule.contains("meta time < 1772375400 "),
+                "{rule}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_reload_restores_the_addresses_of_a_temporary_name_only_under_its_deadline() {
+    let policy = "[container.101]\negress = 'allowlist'\n\
+        temporary = ['a.example until 2026-03-01T14:30:00Z']";
+    let plan = plan(STATIC, policy);
+    let load = LoadTransaction {
+        layout: Layout::Netdev,
+        plan: &plan,
+        present: LoadedObjects::default(),
+        previous_plan: Some(&plan),
+        plugged: vec![0],
+        remembered: LearnedState {
+            addresses: vec![LearnedAddress {
+                address: [203, 0, 113, 7].into(),
+                name: "a.example".parse().unwrap(),
+                until: 60,
+            }],
+            ..LearnedState::default()
+        },
+    };
+    let script = load.script();
+    let sets = script.lines().filter(|line| line.contains("203.0.113.7"));
+    let names: Vec<_> = sets.filter_map(|it| it.split_whitespace().nth(1)).collect();
+    assert_eq!(
+        names,
+        [
+            "c101_admitted_until_1772375400",
+            "c101_busy_until_1772375400"
+        ]
+    );
+}
