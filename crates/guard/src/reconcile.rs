@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::model::finding::Finding;
 use agentguard_plan::model::plan::NetworkPlan;
@@ -35,10 +36,17 @@ pub fn reconcile(facts: &Facts<impl HeldLock>, revoked: &[AccessEntry]) -> Resul
     })
 }
 
-/// Moves a quarantine from this node's flag into the mark. Does nothing if another process holds
-/// the container's lock.
+/// Copies a quarantine from this node's flag into the mark, also if someone has removed it there.
+/// Does nothing if another process holds the container's lock.
 pub fn record_quarantine(vmid: Vmid) -> Result<()> {
-    if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
+    let is_marked = |container: &Container| {
+        container
+            .readable_mark()
+            .is_some_and(|mark| mark.quarantined)
+    };
+    let container = gather::container(vmid)?;
+    let is_unbound = quarantine_flag::is_set(vmid, &[]);
+    if !container.is_quarantined || (is_marked(&container) && !is_unbound) {
         return Ok(());
     }
     let Some(locked) = LockedContainer::take_with_timeout(vmid, Duration::ZERO)? else {
@@ -49,11 +57,12 @@ pub fn record_quarantine(vmid: Vmid) -> Result<()> {
         return Ok(());
     }
     reconcile(&facts, &[])?;
-    if gather::container(vmid)?
-        .readable_mark()
-        .is_some_and(|mark| mark.quarantined)
+    let container = gather::container(vmid)?;
+    if let Some(id) = known_ids(&container)
+        .first()
+        .filter(|_| is_marked(&container))
     {
-        quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
+        quarantine_flag::bind(*id)?;
     }
     Ok(())
 }

@@ -367,6 +367,24 @@ pub fn rollback(
     vmid: Vmid,
     name: &str,
 ) -> Result<RollbackResult> {
+    roll_back(steps, vmid, name, true)
+}
+
+/// Like [`rollback`], but fails instead of deleting newer snapshots on ZFS.
+pub fn rollback_keeping_snapshots(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    name: &str,
+) -> Result<RollbackResult> {
+    roll_back(steps, vmid, name, false)
+}
+
+fn roll_back(
+    steps: &mut Steps<impl Platform>,
+    vmid: Vmid,
+    name: &str,
+    may_delete: bool,
+) -> Result<RollbackResult> {
     let platform = steps.platform;
     let result = |outcome| RollbackResult {
         vmid,
@@ -411,6 +429,11 @@ pub fn rollback(
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
         return Ok(result(RollbackOutcome::Refused));
     };
+    ensure!(
+        may_delete || to_delete.is_empty(),
+        "ZFS rolls back only to its newest snapshot; first have these newer ones deleted: {}",
+        join(&to_delete)
+    );
     if steps.refused_by(replication_obstacle(
         platform, &node, &container, &to_delete,
     )?) {

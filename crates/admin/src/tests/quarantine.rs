@@ -37,7 +37,6 @@ fn traffic_is_blocked_first_and_the_container_is_frozen_again_after_the_snapshot
             "set flag",
             "enforce quarantine",
             "write firewall",
-            "clear flag",
             "freeze",
             &format!("pct snapshot 101 {name} --description"),
             "freeze"
