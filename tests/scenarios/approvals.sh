@@ -56,9 +56,11 @@ ok unshare --net nft --check --file <(sed '/hook .*gress device/d' /tmp/saved.nf
 
 step "Entries expire while the service is down, and their connections are cut"
 ok agentguard allow 101 192.168.10.20:80 --for 1h
-ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 10s --json
+ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 12s --json
 deadline=$(jq .expires <<<"$out")
 serve_echo
+in-netns-of 101 socat -u OPENSSL:198.51.100.10:443,verify=0,snihost=www.example.org /dev/null &
+through_proxy=$!
 resolves 101 cdn.example.net 198.51.100.12
 connect address 101 socat - TCP:$server
 connect name 101 socat - TCP:198.51.100.12:7
@@ -68,8 +70,10 @@ ok systemctl stop agentguard
 proxied=(--resolve www.example.org:443:198.51.100.10 https://www.example.org/)
 fetches 101 "${proxied[@]}"
 carries name
+holds "a connection through the proxy is open" test -d /proc/$through_proxy
 while [ "$(date +%s)" -le "$deadline" ]; do sleep 0.2; done
 for connection in address name inbound; do is_cut $connection; done
+holds "the proxy has closed its connection" test ! -d /proc/$through_proxy
 cannot_reach 101 lanhost $server
 inside 101 "curl -sS --max-time 10 ${proxied[*]}"
 says 'access denied'
@@ -88,3 +92,12 @@ ok agentguard set 101 --allow ''
 says 'temporary entries still apply: 192.168.10.20:80 until'
 ok agentguard revoke 101 192.168.10.20:80
 cannot_reach 101 lanhost 192.168.10.20:80
+
+step "Making a temporary name permanent keeps its connections"
+ok agentguard set 101 --egress allowlist
+ok agentguard allow 101 www.example.org --for 1h
+resolves 101 www.example.org 198.51.100.10
+connect kept 101 socat - TCP:198.51.100.10:7
+ok agentguard allow 101 www.example.org
+holds "nothing expires" status_says 101 '.expiring == []'
+carries kept
