@@ -70,7 +70,7 @@ pub fn run(args: &PendingArgs, out: OutputFormat) -> Result<Passed> {
             "RUNS",
             "TO PERMIT",
         ];
-        table(header, rows.into_iter())
+        table(header, rows)
     };
     out.show(&report, lines)?;
     Ok(Passed(true))

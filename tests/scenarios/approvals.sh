@@ -1,6 +1,6 @@
 #!/bin/bash
 # Tests `allow --for`, `pending`, and the mail about a detached run's denials.
-# slow: 45 s
+# slow: 55 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
