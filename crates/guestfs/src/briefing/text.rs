@@ -166,7 +166,7 @@ mod tests {
     fn the_list_shows_what_the_plan_allows() {
         assert!(current().contains(":\n\n- new.example.org\n- 10.0.0.0/24\n\n"));
         assert!(render(&plan(STATIC, "")).contains("\n- the public internet"));
-        assert!(render(&plan(STATIC, "egress = 'none'")).contains("\n- nothing\n"));
+        assert!(render(&plan(STATIC, "[defaults]\negress = 'none'")).contains("\n- nothing\n"));
         assert!(render(&plan(STATIC, "").without_nics()).contains("\n- nothing\n"));
     }
 
