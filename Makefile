@@ -15,7 +15,10 @@ VM_SCENARIOS := by-name hook vlan bond flush
 # The Debian releases on which `test-agents` runs, each with its agents. Debian 12's Node.js is too old for Gemini CLI.
 GUESTS := 12:claude,codex 13:claude,codex,gemini
 
-.PHONY: deb build old-debs unit-tests test test-all test-native test-vm test-agents demo bench lint
+# The JavaScript tools, which tests/plugin/prerequisites installs.
+NODE_MODULES := $(CURDIR)/target/plugin-tests/node_modules
+
+.PHONY: deb build old-debs unit-tests test test-all test-native test-vm test-agents test-panels demo bench lint lint-js
 # The targets share build directories, and the scenarios need the machine to themselves.
 .NOTPARALLEL:
 
@@ -49,13 +52,17 @@ unit-tests:
 	tests/node/prerequisites --install
 	cargo test --locked
 
-test: deb unit-tests
+test-panels:
+	tests/plugin/prerequisites
+	NODE_PATH=$(NODE_MODULES) node tests/plugin/panels.test.js
+
+test: deb unit-tests test-panels
 	tests/scenarios/run --skip-slow $(NODE) --plugin-deb $(PLUGIN_DEB)
 
 test-all: test-native test-vm
 
 # Includes everything in `test`. The slow scenarios mostly wait, so they run in the same pool as the others.
-test-native: deb old-debs unit-tests
+test-native: deb old-debs unit-tests test-panels
 	tests/scenarios/run $(NODE) --plugin-deb $(PLUGIN_DEB) $(OLD_DEBS:%=--old-deb %)
 	tests/agreement/run
 
@@ -78,6 +85,10 @@ demo: deb
 # Scripts are found by their first line, since most have no extension.
 scripts = $(shell git grep -I -n -E '^\#!.*$(1)' | sed -n 's/:1:\#!.*//p')
 
+lint-js:
+	tests/plugin/prerequisites
+	NODE_PATH=$(NODE_MODULES) $(NODE_MODULES)/.bin/eslint --config tests/plugin/eslint.config.js $(shell git ls-files '*.js')
+
 lint: deb
 	packaging/install-tools shellcheck lintian
 	cargo fmt --check
@@ -91,3 +102,4 @@ lint: deb
 	    perl -T -I plugin/perl -I tests/scenarios/lib -MProxmoxApi -c $$file || exit; \
 	done
 	lintian --fail-on error,warning $(DEB) $(PLUGIN_DEB)
+	$(MAKE) lint-js

@@ -48,7 +48,7 @@ Ext.define('Agentguard.Activity', {
             region: 'north',
             height: '40%',
             split: true,
-            placeholder: 'No denied target is waiting for a decision.',
+            emptyMessage: 'No denied target is waiting for a decision.',
             rowKey: ({ target }) => target,
             textColumns: [
                 { header: 'Target', flex: 2, text: ({ target }) => target },
@@ -80,7 +80,7 @@ Ext.define('Agentguard.Activity', {
             itemId: 'log',
             title: 'Log',
             region: 'center',
-            placeholder: 'No such event has been logged.',
+            emptyMessage: 'No such event has been logged.',
             disableSelection: true,
             textColumns: [
                 { header: 'Time', width: 150, text: ({ time }) => Agentguard.Format.time(time) },
@@ -112,7 +112,7 @@ Ext.define('Agentguard.Activity', {
         if (inbound) {
             return 'Inbound';
         }
-        return lan ? 'LAN' : 'Internet';
+        return lan ? 'Address' : 'Domain';
     },
 
     fetchData: async function () {
@@ -137,9 +137,14 @@ Ext.define('Agentguard.Activity', {
         const confirmed =
             lan || inbound
                 ? await Dialogs.confirmLanAccess(vmid, { entry, inbound, duration })
-                : await Dialogs.confirm(`Allow CT ${vmid} to reach ${entry} ${duration ? `for ${duration}` : 'permanently'}?`);
+                : await Dialogs.confirm(
+                      `Allow CT ${vmid} to reach ${entry} ${duration ? `for ${duration}` : 'permanently'}?`,
+                  );
         if (confirmed) {
-            await this.runTask('/allow', { [inbound ? 'inbound' : 'target']: entry, ...(duration && { for: duration }) });
+            await this.runTask('/allow', {
+                [inbound ? 'inbound' : 'target']: entry,
+                ...(duration && { for: duration }),
+            });
         }
     },
 });

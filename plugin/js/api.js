@@ -82,7 +82,9 @@ Ext.define('Agentguard.ContainerApi', {
      * @returns {Promise<string[]>}
      */
     privileges: async function () {
-        const [own, root] = await Promise.all([`/vms/${this.vmid}`, '/'].map((path) => Agentguard.Api.privileges(path)));
+        const [own, root] = await Promise.all(
+            [`/vms/${this.vmid}`, '/'].map((path) => Agentguard.Api.privileges(path)),
+        );
         return [...own.filter((name) => name.startsWith('VM.')), ...root.filter((name) => name === 'Sys.Modify')];
     },
 

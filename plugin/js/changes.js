@@ -1,11 +1,14 @@
-/** @typedef {{packages: Object[], files: Object[], files_of_packages: number, logs_and_caches: number, omitted?: number}} Changes */
+/**
+ * @typedef {{packages: Object[], files: Object[], files_of_packages: number, logs_and_caches: number,
+ *     omitted?: number}} Changes
+ */
 
 // Lists changed packages and files.
 Ext.define('Agentguard.ChangesGrid', {
     extend: 'Agentguard.Grid',
     xtype: 'agentguardChangesGrid',
 
-    placeholder: 'No significant files have changed.',
+    emptyMessage: 'No significant files have changed.',
     bufferedRenderer: true,
 
     /** The categories of files, with the most sensitive first. */

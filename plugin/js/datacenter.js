@@ -47,7 +47,7 @@ Ext.define('Agentguard.Datacenter', {
             itemId: 'containers',
             title: 'Guarded Containers',
             region: 'center',
-            placeholder: 'No node has reported a guarded container. You can guard a container on its agentguard tab.',
+            emptyMessage: 'No node has reported a guarded container. You can guard a container on its agentguard tab.',
             rowKey: ({ vmid }) => vmid,
             textColumns: [
                 { header: 'ID', width: 80, text: ({ vmid }) => vmid },
@@ -83,7 +83,8 @@ Ext.define('Agentguard.Datacenter', {
     createNodesGrid: function () {
         const selected = () => this.down('#nodes').selectedRow();
         const describe = ({ containers, problem }) =>
-            problem ?? (containers ? Agentguard.Format.count(containers.length, 'guarded container') : gettext('Loading...'));
+            problem ??
+            (containers ? Agentguard.Format.count(containers.length, 'guarded container') : gettext('Loading...'));
         return {
             xtype: 'agentguardGrid',
             itemId: 'nodes',
@@ -99,7 +100,8 @@ Ext.define('Agentguard.Datacenter', {
                     flex: 1,
                     wrap: 'block',
                     text: describe,
-                    icon: ({ containers, problem }) => (problem ? 'warning fa-exclamation-triangle' : containers && 'good fa-check'),
+                    icon: ({ containers, problem }) =>
+                        problem ? 'warning fa-exclamation-triangle' : containers && 'good fa-check',
                 },
             ],
             tbar: [

@@ -34,7 +34,7 @@ Ext.define('Agentguard.Dialogs', {
     confirmLanAccess: function (vmid, { entry, inbound, duration }) {
         const access = inbound ? `accept connections on port ${entry}` : `reach ${entry}`;
         const period = duration ? `for ${duration}` : 'permanently';
-        const warning = 'This can expose a host on your local network to the agent.';
+        const warning = 'This can connect the agent with a host on your local network.';
         return this.confirm(`Allow CT ${vmid} to ${access} ${period}?\n\n${warning}`, { dangerous: true });
     },
 
@@ -43,6 +43,9 @@ Ext.define('Agentguard.Dialogs', {
      * @param {{showLog?: boolean, done: (success: boolean) => void}} options
      */
     showTask: function (upid, { showLog = false, done }) {
-        Ext.create(showLog ? 'Proxmox.window.TaskViewer' : 'Proxmox.window.TaskProgress', { upid, taskDone: done }).show();
+        Ext.create(showLog ? 'Proxmox.window.TaskViewer' : 'Proxmox.window.TaskProgress', {
+            upid,
+            taskDone: done,
+        }).show();
     },
 });

@@ -1,11 +1,13 @@
-/** @typedef {{severity: string, message: string, because?: string, fix?: string, file?: string, line?: number}} Finding */
+/**
+ * @typedef {{severity: string, message: string, because?: string, fix?: string, file?: string, line?: number}} Finding
+ */
 
 // Lists findings with their fixes.
 Ext.define('Agentguard.FindingsGrid', {
     extend: 'Agentguard.Grid',
     xtype: 'agentguardFindingsGrid',
 
-    placeholder: 'No problems were found.',
+    emptyMessage: 'No problems were found.',
     disableSelection: true,
 
     initComponent: function () {

@@ -51,7 +51,11 @@ Ext.define('Agentguard.Format', {
                 text: 'The container has no network access until it is released.',
             };
         }
-        const unknown = { icon: 'faded fa-question-circle', title: 'Unknown', text: 'The node did not report a state.' };
+        const unknown = {
+            icon: 'faded fa-question-circle',
+            title: 'Unknown',
+            text: 'The node did not report a state.',
+        };
         return this.confinements[kernel] ?? unknown;
     },
 

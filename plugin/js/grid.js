@@ -24,7 +24,7 @@ Ext.define('Agentguard.Grid', {
     rowKey: (row) => JSON.stringify(row),
 
     /** The plain text of an empty grid. */
-    placeholder: '',
+    emptyMessage: '',
 
     border: false,
     bufferedRenderer: false,
@@ -35,7 +35,7 @@ Ext.define('Agentguard.Grid', {
         this.store = Ext.create('Ext.data.Store', { fields: ['key', 'row', 'cells'] });
         this.columns = this.textColumns.map((column, index) => this.createColumn(column, index));
         this.viewConfig = { enableTextSelection: true, preserveScrollOnReload: true, deferEmptyText: true };
-        this.emptyText = Agentguard.Html.block(this.placeholder);
+        this.emptyText = Agentguard.Html.block(this.emptyMessage);
         this.callParent();
         this.on('selectionchange', () => this.up('agentguardPanel')?.updateButtons());
     },

@@ -18,7 +18,13 @@ Ext.define('Agentguard.GuardWindow', {
                     `CT ${this.api.vmid} will lose access to the local network, except for what its policy allows. ` +
                     'agentguard will check its configuration and take a snapshot at every start.',
             },
-            { xtype: 'textfield', name: 'profile', fieldLabel: 'Profile', emptyText: 'Optional', disabled: !this.isAdmin },
+            {
+                xtype: 'textfield',
+                name: 'profile',
+                fieldLabel: 'Profile',
+                emptyText: 'Optional',
+                disabled: !this.isAdmin,
+            },
         ];
     },
 
@@ -43,7 +49,7 @@ Ext.define('Agentguard.VerifyWindow', {
             {
                 xtype: 'agentguardParagraph',
                 text:
-                    `agentguard will send test traffic from CT ${this.api.vmid} to the internet and the local network, ` +
+                    `agentguard will send test traffic from CT ${this.api.vmid} to the internet and the LAN, ` +
                     'and compare the results with the policy.',
             },
             ...Object.entries(targets).map(([name, fieldLabel]) => ({

@@ -139,15 +139,18 @@ Ext.define('Agentguard.Overview', {
         return [
             ['Egress mode', Format.egress(status.egress)],
             ['Profile', status.profile],
-            ['Domains', status.domains.join(', ')],
-            ['Local network', status.doors.join(', ') || 'Blocked'],
+            ['Allowed domains', status.domains.join(', ')],
+            ['Allowed addresses', status.doors.join(', ') || 'None; the local network is blocked'],
             ['Inbound ports', status.inbound.join(', ') || 'None'],
             ['Temporary access', temporary],
             ['Secrets', status.secrets.join(', ')],
             ['Waivers', status.waivers],
-            ['IP addresses', status.addresses.join(', ')],
+            ['Own addresses', status.addresses.join(', ')],
             ['Blocked since start', status.blocked && Format.count(dropped, 'packet')],
-            ['Proxmox firewall', status.proxmox_layer_off.map((reason) => `Not applied: ${reason}`).join('\n') || 'Applied'],
+            [
+                'Proxmox firewall',
+                status.proxmox_layer_off.map((reason) => `Not applied: ${reason}`).join('\n') || 'Applied',
+            ],
             [
                 'Last snapshot',
                 status.last_snapshot ? `${status.last_snapshot} (${Format.time(status.last_snapshot_time)})` : 'None',

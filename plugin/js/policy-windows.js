@@ -71,10 +71,15 @@ Ext.define('Agentguard.EntryWindow', {
             const message = 'A domain and an address cannot replace each other. Add a new entry instead.';
             throw Object.assign(new Error(message), { errors: { target: message } });
         }
-        if (kind === 'lan' && !(await Agentguard.Dialogs.confirmLanAccess(this.api.vmid, { entry, duration: values.for }))) {
+        if (
+            kind === 'lan' &&
+            !(await Agentguard.Dialogs.confirmLanAccess(this.api.vmid, { entry, duration: values.for }))
+        ) {
             return null;
         }
-        return this.original ? this.replaceWith(entry) : this.api.post('/allow', { ...values, [this.parameter]: entry });
+        return this.original
+            ? this.replaceWith(entry)
+            : this.api.post('/allow', { ...values, [this.parameter]: entry });
     },
 
     /**
@@ -86,9 +91,8 @@ Ext.define('Agentguard.EntryWindow', {
         const { kind, entry: replaced } = this.original;
         // The list is read again, because another user may have changed it while this window was open.
         const { entries } = await this.api.get('/policy');
-        // A container's inbound list overrides the inherited one, while its other lists extend theirs.
         const list = entries
-            .filter((row) => row.kind === kind && !row.expires && (kind === 'inbound' || !row.inherited))
+            .filter((row) => row.kind === kind && !row.expires && !row.inherited)
             .map((row) => row.entry);
         if (!list.includes(replaced)) {
             throw new Error(`${replaced} is no longer in the policy.`);

@@ -36,8 +36,8 @@ Ext.define('Agentguard.Policy', {
         const { Format } = Agentguard;
         const kinds = { domain: 'Domain', lan: 'Address', inbound: 'Inbound port' };
         const selected = () => this.down('#entries').selectedRow();
-        // Inherited destinations can only be changed in the profile or the defaults.
-        const isChangeable = () => selected() && (!selected().inherited || selected().kind === 'inbound');
+        // Inherited entries can only be changed in the profile or the defaults.
+        const isChangeable = () => selected() && !selected().inherited;
         const openForm = (config) => this.openWindow('Agentguard.EntryWindow', config);
         const needs = ['Sys.Modify'];
         return {
@@ -45,15 +45,20 @@ Ext.define('Agentguard.Policy', {
             itemId: 'entries',
             title: 'Allowed Traffic',
             flex: 1,
-            placeholder: 'The policy has no entries.',
+            emptyMessage: 'The policy has no entries.',
             textColumns: [
                 { header: 'Type', width: 170, text: ({ kind }) => kinds[kind] ?? kind },
                 { header: 'Entry', flex: 1, text: ({ entry }) => entry },
-                { header: 'Source', width: 160, text: ({ inherited }) => (inherited ? 'Profile or defaults' : 'This container') },
+                {
+                    header: 'Source',
+                    width: 160,
+                    text: ({ inherited }) => (inherited ? 'Profile or defaults' : 'This container'),
+                },
                 {
                     header: 'Expires',
                     width: 290,
-                    text: ({ expires }) => (expires ? `${Format.time(expires)} (${Format.timeLeft(expires)})` : 'Never'),
+                    text: ({ expires }) =>
+                        expires ? `${Format.time(expires)} (${Format.timeLeft(expires)})` : 'Never',
                 },
             ],
             tbar: {
@@ -69,7 +74,12 @@ Ext.define('Agentguard.Policy', {
                         applies: () => isChangeable() && !selected().expires,
                         perform: () => openForm({ inbound: selected().kind === 'inbound', original: selected() }),
                     },
-                    { text: 'Remove', needs: ['VM.PowerMgmt'], applies: isChangeable, perform: () => this.revoke(selected()) },
+                    {
+                        text: 'Remove',
+                        needs: ['VM.PowerMgmt'],
+                        applies: isChangeable,
+                        perform: () => this.revoke(selected()),
+                    },
                 ],
             },
         };

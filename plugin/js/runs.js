@@ -22,7 +22,7 @@ Ext.define('Agentguard.Runs', {
         this.items = {
             xtype: 'agentguardGrid',
             itemId: 'runs',
-            placeholder: `This container has no runs on this node. Start one with: agentguard run ${this.api.vmid} -- COMMAND`,
+            emptyMessage: `This container has no runs. Start one with: agentguard run ${this.api.vmid} -- COMMAND`,
             rowKey: ({ run }) => run,
             textColumns: [
                 { header: 'Run', width: 70, text: ({ run }) => run },

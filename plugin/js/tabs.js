@@ -35,7 +35,12 @@ Ext.define('Agentguard.Tabs', {
         if (!Ext.state.Manager.get('GuiCap').vms['VM.Audit']) {
             return [];
         }
-        const main = { xtype: 'agentguardTab', itemId: 'agentguard', title: 'agentguard', iconCls: 'fa fa-user-secret' };
+        const main = {
+            xtype: 'agentguardTab',
+            itemId: 'agentguard',
+            title: 'agentguard',
+            iconCls: 'fa fa-user-secret',
+        };
         if (config.$className === 'PVE.dc.Config') {
             return [{ ...main, panelClass: 'Agentguard.Datacenter' }];
         }

@@ -15,7 +15,7 @@ Ext.define('Agentguard.TaskWindow', {
     /** @type {() => Object[]} Returns the form's items. */
     createItems: undefined,
 
-    /** @type {(values: Object<string, string>) => Promise<?string>} Returns the task id, or null if the user declined. */
+    /** @type {(values: Object<string, string>) => Promise<?string>} Returns the task id, or null if declined. */
     startTask: undefined,
 
     initComponent: function () {
