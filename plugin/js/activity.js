@@ -54,8 +54,8 @@ Ext.define('Agentguard.Activity', {
                 { header: 'Target', flex: 2, text: ({ target }) => target },
                 { header: 'Type', width: 130, text: this.targetType },
                 { header: 'Count', width: 80, text: ({ count }) => count },
-                { header: 'First Denied', width: 150, text: ({ first }) => Format.time(first) },
-                { header: 'Last Denied', width: 150, text: ({ last }) => Format.time(last) },
+                { header: 'First Denied', width: 165, text: ({ first }) => Format.time(first) },
+                { header: 'Last Denied', width: 165, text: ({ last }) => Format.time(last) },
                 { header: 'Runs', width: 90, text: ({ runs }) => runs.join(', ') },
             ],
             tbar: {
@@ -83,7 +83,7 @@ Ext.define('Agentguard.Activity', {
             emptyMessage: 'No such event has been logged.',
             disableSelection: true,
             textColumns: [
-                { header: 'Time', width: 150, text: ({ time }) => Agentguard.Format.time(time) },
+                { header: 'Time', width: 165, text: ({ time }) => Agentguard.Format.time(time) },
                 { header: 'Kind', width: 150, text: ({ kind }) => this.eventKinds[kind] ?? kind },
                 { header: 'Message', flex: 1, wrap: 'block', text: ({ text }) => text },
                 { header: 'User', width: 130, text: ({ user }) => user },

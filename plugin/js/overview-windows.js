@@ -7,8 +7,8 @@ Ext.define('Agentguard.GuardWindow', {
     submitText: 'Guard',
     showTaskViewer: true,
 
-    /** Whether the user may choose a profile. */
-    isAdmin: false,
+    /** @type {string[]} The profiles that the user may choose. */
+    profiles: [],
 
     createItems: function () {
         return [
@@ -19,17 +19,18 @@ Ext.define('Agentguard.GuardWindow', {
                     'agentguard will check its configuration and take a snapshot at every start.',
             },
             {
-                xtype: 'textfield',
+                xtype: 'agentguardSelector',
                 name: 'profile',
                 fieldLabel: 'Profile',
-                emptyText: 'Optional',
-                disabled: !this.isAdmin,
+                choices: [['__default__', 'Default'], ...this.profiles.map((name) => [name, name])],
+                value: '__default__',
+                disabled: this.profiles.length === 0,
             },
         ];
     },
 
     startTask: function (values) {
-        return this.api.post('/enable', values);
+        return this.api.post('/enable', values.profile === '__default__' ? {} : values);
     },
 });
 

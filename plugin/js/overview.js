@@ -23,7 +23,6 @@ Ext.define('Agentguard.Overview', {
 
     createButtons: function () {
         const isGuarded = () => this.guard?.guarded;
-        const openForm = (className) => this.openWindow(className, { isAdmin: this.may('Sys.Modify') });
         const confirmTask = async (path, question, options) => {
             if (await Agentguard.Dialogs.confirm(question, options)) {
                 await this.runTask(path);
@@ -36,14 +35,17 @@ Ext.define('Agentguard.Overview', {
                 iconCls: 'fa fa-shield',
                 needs: ['VM.Config.Options', 'VM.Config.Network', 'VM.Snapshot'],
                 applies: () => this.guard && (!isGuarded() || this.guard.kernel === 'unconfined'),
-                perform: () => openForm('Agentguard.GuardWindow'),
+                perform: async () => {
+                    const { profiles } = this.may('Sys.Modify') ? await this.api.get('/policy') : { profiles: [] };
+                    this.openWindow('Agentguard.GuardWindow', { profiles });
+                },
             },
             {
                 text: 'Verify',
                 iconCls: 'fa fa-check',
                 needs: ['VM.Console'],
                 applies: () => isGuarded() && this.guard.state === 'running' && !this.guard.quarantined,
-                perform: () => openForm('Agentguard.VerifyWindow'),
+                perform: () => this.openWindow('Agentguard.VerifyWindow', { isAdmin: this.may('Sys.Modify') }),
             },
             '-',
             {
@@ -106,7 +108,9 @@ Ext.define('Agentguard.Overview', {
         this.down('#headline').setHtml(Agentguard.Html.headline(this.summarize(status, check.verdict)));
         this.down('#properties').setHidden(!status.guarded);
         this.down('#properties').setProperties(status.guarded ? this.describe(status) : []);
-        this.down('#findings').setRows([...(status.guarded ? this.statusFindings(status) : []), ...check.findings]);
+        // The headline already says that the container is not guarded.
+        const findings = check.findings.filter(({ id }) => id !== 'unguarded');
+        this.down('#findings').setRows([...(status.guarded ? this.statusFindings(status) : []), ...findings]);
     },
 
     /** @type {(status: Object, verdict?: string) => {icon: string, title: string, text: string}} */

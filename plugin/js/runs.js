@@ -27,7 +27,7 @@ Ext.define('Agentguard.Runs', {
             textColumns: [
                 { header: 'Run', width: 70, text: ({ run }) => run },
                 { header: 'Name', flex: 1, text: ({ name }) => name },
-                { header: 'Started', width: 150, text: ({ started, created }) => Format.time(started ?? created) },
+                { header: 'Started', width: 165, text: ({ started, created }) => Format.time(started ?? created) },
                 { header: 'Duration', width: 110, text: (run) => RunFormat.duration(run), order: RunFormat.seconds },
                 { header: 'Copy', width: 130, text: this.describeCopy },
                 { header: 'Status', width: 170, text: RunFormat.outcome, icon: (run) => RunFormat.icon(run) },

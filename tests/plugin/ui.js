@@ -72,7 +72,11 @@ class Ui {
 
     async fill(name, value) {
         const input = this.page.locator(`.x-window input[name="${name}"]`);
-        await input.fill(value);
+        // ExtJS can move the caret when the field gains focus, so that the old text is not replaced.
+        await this.eventually(async () => {
+            await input.fill(value);
+            assert.equal(await input.inputValue(), value);
+        });
         // An error disappears shortly after typing, which moves the buttons.
         await input.and(this.page.locator('.x-form-invalid-field')).waitFor({ state: 'hidden' });
     }

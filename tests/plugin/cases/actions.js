@@ -19,7 +19,7 @@ module.exports = {
         await open('overview', { overrides: { 'GET ~': { guarded: false } } });
         await ui.sees('Not guarded', 'passes the checks');
         await ui.press('Guard');
-        await ui.fill('profile', ' claude ');
+        await ui.choose('profile', 'claude');
         api.routes = routes();
         await ui.press('Guard');
         await started(context, 'POST ~/enable', { profile: 'claude' }, 'TaskViewer');
@@ -31,7 +31,7 @@ module.exports = {
         const { api, ui, open } = context;
         await open('overview');
         await ui.press('Verify');
-        await ui.fill('ping', '198.51.100.10');
+        await ui.fill('ping', ' 198.51.100.10 ');
         await ui.press('Verify');
         await started(context, 'POST ~/verify', { ping: '198.51.100.10' }, 'TaskViewer');
 

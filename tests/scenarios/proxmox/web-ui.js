@@ -69,6 +69,7 @@ const steps = {
         await ui.sees('Not guarded', 'passes the checks');
         await screenshot('unguarded');
         await ui.press('Guard');
+        await ui.sees('Guard Container');
         await screenshot('guard');
         await ui.press('Guard');
         await awaitTaskLog('Task viewer: CT 101 - Guard');
@@ -87,7 +88,7 @@ const steps = {
         await screenshot('confirm');
         await ui.answer(/reach 192\.168\.10\.20:11434.* for 1h.*local network/s, 'Yes');
         await awaitProgress('Allow Traffic');
-        await ui.cell(/^192\.168\.10\.20:11434/).waitFor({ state: 'hidden' });
+        await ui.cell(/^192\.168\.10\.20:11434\/tcp$/).waitFor({ state: 'hidden' });
         await ui.select(/^192\.168\.10\.20:80/);
         await ui.press('Dismiss');
         await awaitProgress('Dismiss');
