@@ -7,8 +7,8 @@ Ext.define('Agentguard.GuardWindow', {
     submitText: 'Guard',
     showTaskViewer: true,
 
-    /** Whether the user may choose a profile. */
-    isAdmin: false,
+    /** @type {string[]} The profiles that the user may choose. */
+    profiles: [],
 
     createItems: function () {
         return [
@@ -18,12 +18,19 @@ Ext.define('Agentguard.GuardWindow', {
                     `CT ${this.api.vmid} will lose access to the local network, except for what its policy allows. ` +
                     'agentguard will check its configuration and take a snapshot at every start.',
             },
-            { xtype: 'textfield', name: 'profile', fieldLabel: 'Profile', emptyText: 'Optional', disabled: !this.isAdmin },
+            {
+                xtype: 'agentguardSelector',
+                name: 'profile',
+                fieldLabel: 'Profile',
+                choices: [['__default__', 'Default'], ...this.profiles.map((name) => [name, name])],
+                value: '__default__',
+                disabled: this.profiles.length === 0,
+            },
         ];
     },
 
     startTask: function (values) {
-        return this.api.post('/enable', values);
+        return this.api.post('/enable', values.profile === '__default__' ? {} : values);
     },
 });
 
@@ -43,7 +50,7 @@ Ext.define('Agentguard.VerifyWindow', {
             {
                 xtype: 'agentguardParagraph',
                 text:
-                    `agentguard will send test traffic from CT ${this.api.vmid} to the internet and the local network, ` +
+                    `agentguard will send test traffic from CT ${this.api.vmid} to the internet and the LAN, ` +
                     'and compare the results with the policy.',
             },
             ...Object.entries(targets).map(([name, fieldLabel]) => ({
