@@ -65,7 +65,7 @@ step "A failed rebuild keeps the old sandbox"
 ok agentguard revoke box cdn.example.net
 ok agentguard allow box 192.168.10.20:11434
 ok pct set 100 --cores 3
-section() { sed -n "/^\[container.$1\]/,/^\[/p" "$policy_file" | grep = | grep -v '^id ' | sort; }
+section() { sed -n "/^\[container.$1\]/,/^\[/p" "$policy_file" | grep ' = ' | grep -v '^id ' | sort; }
 before=$(section 100)
 changes_nothing one_line 'add --yes' "${rebuild[@]}"
 changes_nothing ok "${rebuild[@]}" --dry-run

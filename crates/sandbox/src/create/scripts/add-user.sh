@@ -3,7 +3,7 @@
 set -e
 umask 022
 id agent >/dev/null 2>&1 || useradd --create-home --shell /bin/bash agent
-home=$(echo ~agent)
+home=~agent
 # Debian's ~/.profile adds ~/.local/bin, where pip installs programs, to PATH only if it exists.
 mkdir -p /etc/sudoers.d "$home/.ssh" "$home/.local/bin" "$home/.config/pip"
 echo 'agent ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/agent
