@@ -14,8 +14,10 @@
 
 pending_is() { agentguard pending 101 --json | quietly jq --exit-status ".containers[0].pending | $1"; }
 
-# The container's only server echoes its input.
-serve_echo() { in-netns-of 101 socat TCP-LISTEN:3000,reuseaddr PIPE & }
+# A container's only server echoes its input.
+serve_echo() { in-netns-of "$1" socat TCP-LISTEN:3000,reuseaddr,fork PIPE & }
+
+rules_have_inbound_deadline() { nft list ruleset | quietly grep 'dport 3000 .*meta time'; }
 
 policy <<<$'lockout = "warn"\n[defaults]\negress = "strict"\ndomains = ["api.example.org"]'
 create 101
@@ -55,12 +57,27 @@ nft list ruleset >/tmp/saved.nft
 ok unshare --net nft --check --file <(sed '/hook .*gress device/d' /tmp/saved.nft)
 
 step "Entries expire while the service is down, and their connections are cut"
+# CT 102 may connect to the whole internet, which includes its client.
+create 102
+guard 102
+ok agentguard set 102 --egress internet
+start 102
+ok agentguard allow 102 --inbound 3000 --for 1h
+serve_echo 102
+for connection in public idle; do
+    connect $connection router socat - TCP:192.168.10.52:3000,bind=192.0.2.2,retry=20,interval=0.1
+done
+ok agentguard allow 101 cdn.example.net:22
 ok agentguard allow 101 192.168.10.20:80 --for 1h
+ok agentguard allow 102 --inbound 3000 --for 10s
+carries public
 ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 10s --json
 deadline=$(jq .expires <<<"$out")
-serve_echo
+serve_echo 101
 resolves 101 cdn.example.net 198.51.100.12
 connect address 101 socat - TCP:$server
+# Using the permanent port of the same address must not keep the temporary one open.
+inside 101 'socat -u /dev/null TCP:198.51.100.12:22,connect-timeout=0.2'
 connect name 101 socat - TCP:198.51.100.12:7
 connect inbound lanhost socat - TCP:192.168.10.51:3000,retry=20,interval=0.1
 reaches 101 lanhost $server
@@ -69,7 +86,7 @@ proxied=(--resolve www.example.org:443:198.51.100.10 https://www.example.org/)
 fetches 101 "${proxied[@]}"
 carries name
 while [ "$(date +%s)" -le "$deadline" ]; do sleep 0.2; done
-for connection in address name inbound; do is_cut $connection; done
+is_cut address name inbound public
 cannot_reach 101 lanhost $server
 inside 101 "curl -sS --max-time 10 ${proxied[*]}"
 says 'access denied'
@@ -81,8 +98,18 @@ step "The service removes the expired entries"
 holds "Proxmox's rules still have the inbound port" grep -q 'ACCEPT.* 3000 ' /etc/pve/firewall/101.fw
 ok systemctl start agentguard
 eventually "Proxmox's rules have lost it" not grep -q 'ACCEPT.* 3000 ' /etc/pve/firewall/101.fw
+eventually "CT 102's rules have lost it too" not grep -q 'ACCEPT.* 3000 ' /etc/pve/firewall/102.fw
 same "entries in the policy" "$(grep -o ' until ' "$policy_file" | wc -l)" 1
-is_denied 101 cdn.example.net
+is_denied 101 www.example.org
+eventually "the kernel's rules have lost it" not rules_have_inbound_deadline
+ok agentguard allow 101 cdn.example.net:7
+resolves 101 cdn.example.net 198.51.100.12
+connect revoked 101 socat - TCP:198.51.100.12:7
+ok agentguard revoke 101 cdn.example.net:7
+is_cut idle revoked
+holds "the rules that keep it cut are not outdated" status_says 102 '.kernel == "confined"'
+ok agentguard allow 102 --inbound 3000
+carries idle
 ok agentguard check 101
 ok agentguard set 101 --allow ''
 says 'temporary entries still apply: 192.168.10.20:80 until'

@@ -29,11 +29,14 @@ carries() {
     eventually "the connection $1 carries data both ways" has_said "$1" "word-$words_sent\$"
 }
 
-# Asserts that the connection is open but carries no data. The rules only drop packets, so a
+# Asserts that each connection is open but carries no data. The rules only drop packets, so a
 # connection that has closed would prove nothing.
 is_cut() {
-    say_over "$1" "echo word-$((++words_sent))"
+    local name word=word-$((++words_sent))
+    for name; do say_over "$name" "echo $word"; done
     sleep 1.5
-    holds "the connection $1 is silent" not has_said "$1" "word-$words_sent\$"
-    holds "the connection $1 is still trying" test -d "/proc/${connection_pid[$1]}"
+    for name; do
+        holds "the connection $name is silent" not has_said "$name" "$word\$"
+        holds "the connection $name is still trying" test -d "/proc/${connection_pid[$name]}"
+    done
 }

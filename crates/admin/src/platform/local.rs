@@ -209,7 +209,7 @@ impl KernelState for LocalNode {
 
     fn is_plan_loaded(&self, plan: &NetworkPlan) -> Result<bool> {
         match records::running(plan.vmid) {
-            Some(record) if record.plan == *plan => {
+            Some(record) if !record.plan.differs_at(plan, i64::MIN) => {
                 inspect::is_active(&mut Nftables::open()?, &record)
             }
             _ => Ok(false),

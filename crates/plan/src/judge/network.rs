@@ -119,6 +119,7 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
             .filter(|grant| by_name || !grant.entry().is_name())
             .cloned()
             .collect(),
+        ended_inbound: Vec::new(),
         never_leased: sorted(
             environment
                 .local_ipv4_addresses()
@@ -334,7 +335,8 @@ fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
         .collect()
 }
 
-/// Warns if an `allow` entry gives access to SSH or the web UI of a Proxmox node.
+/// Warns if a permanent or temporary `allow` entry gives access to SSH or the web UI of a Proxmox
+/// node.
 pub fn node_login_exposed(
     vmid: Vmid,
     policy: &EffectivePolicy,
@@ -342,7 +344,8 @@ pub fn node_login_exposed(
 ) -> Option<Finding> {
     let nodes: Vec<_> = environment.node_addresses().collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
-    let entry = policy.allow.iter().find(|entry| {
+    let widest = policy.at(i64::MIN);
+    let entry = widest.allow.iter().find(|entry| {
         nodes
             .iter()
             .any(|&node| logins.iter().any(|&login| entry.admits(node, login)))
@@ -353,7 +356,12 @@ pub fn node_login_exposed(
             "the `allow` entry {entry} lets the container reach SSH or the web UI of Proxmox itself"
         ),
     );
-    Some(finding.key("allow").fix(Fix::run(
+    let key = if policy.allow.contains(entry) {
+        "allow"
+    } else {
+        "temporary"
+    };
+    Some(finding.key(key).fix(Fix::run(
         "if that is not intended",
         command!["agentguard", "revoke", vmid, entry],
     )))

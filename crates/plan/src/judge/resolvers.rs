@@ -106,7 +106,7 @@ pub(super) fn no_names(
                 .fix(fixes::set(plan.vmid, ["--dns"]).args([router_or("RESOLVER", plan)])),
         );
     }
-    if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
+    if plan.egress.is_allowlist() && plan.widest().domains.is_empty() && plan.secrets.is_empty() {
         let finding = Finding::warn(
             Id::NoDomains,
             "the `domains` list is empty, so the container has no internet",

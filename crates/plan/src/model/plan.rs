@@ -193,6 +193,10 @@ pub struct NetworkPlan {
     /// The entries that expire. They are not in the other lists; see [`Self::at`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub temporary: Vec<TemporaryGrant>,
+    /// The temporary `inbound` entries that were removed since the container started, whose
+    /// connections must stay cut. Only a loaded plan has any; see [`Self::succeed`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ended_inbound: Vec<Inbound>,
     /// The node's addresses and gateways, which a DHCP reply must never assign to the container.
     pub never_leased: Vec<Ipv4Addr>,
     /// Whether the container is quarantined, in which case the plan has no NICs.
@@ -244,6 +248,7 @@ impl NetworkPlan {
             dhcp_resolver: false,
             inbound: Vec::new(),
             temporary: Vec::new(),
+            ended_inbound: Vec::new(),
             never_leased: Vec::new(),
             quarantined: false,
         }

@@ -9,6 +9,7 @@ use time::format_description::well_known::Rfc3339;
 
 use super::name::{DnsName, Domain};
 use super::plan::NetworkPlan;
+use crate::policy::temporary::MAX_TEMPORARY;
 use crate::policy::{AccessEntry, TemporaryEntry};
 
 /// Formats a deadline as the policy file stores it.
@@ -80,11 +81,27 @@ impl NetworkPlan {
         self.at(i64::MIN)
     }
 
-    /// Returns whether the plans differ in anything but entries that have expired at `time`.
+    /// Makes this plan the successor of a running container's `old` plan, by recording the most
+    /// recent temporary `inbound` entries that it no longer has.
+    pub fn succeed(&mut self, old: &Self) {
+        let mut ended = old.ended_inbound.clone();
+        for grant in &old.temporary {
+            match grant.entry() {
+                AccessEntry::Inbound(entry) if !ended.contains(entry) => ended.push(*entry),
+                _ => {}
+            }
+        }
+        let current = self.widest();
+        ended.retain(|entry| !current.inbound.contains(entry));
+        self.ended_inbound = ended.split_off(ended.len().saturating_sub(MAX_TEMPORARY));
+    }
+
+    /// Returns whether the plans differ in anything but entries that have ended at `time`.
     pub fn differs_at(&self, other: &Self, time: i64) -> bool {
         let unexpired = |plan: &Self| {
             let mut plan = plan.clone();
             plan.temporary.retain(|grant| grant.applies_at(time));
+            plan.ended_inbound.clear();
             plan
         };
         self != other && unexpired(self) != unexpired(other)

@@ -21,7 +21,7 @@ use crate::model::temporary::{TemporaryGrant, format_deadline};
 
 pub(super) const KEY: &str = "temporary";
 /// The maximum number of entries. Each deadline of a name needs its own sets and rules.
-pub(super) const MAX_TEMPORARY: usize = 64;
+pub(crate) const MAX_TEMPORARY: usize = 64;
 /// The longest duration that `allow --for` accepts, in seconds.
 const MAX_LIFETIME: u32 = 30 * 86_400;
 

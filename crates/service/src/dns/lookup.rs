@@ -121,7 +121,7 @@ impl SharedLookupState {
             .filter(|address| plan.local_net_of(**address).is_none())
         {
             for &Admission { until, port } in &admissions {
-                let [whole, on_ports, _] = GuestSet::for_names(until);
+                let [whole, on_ports, ..] = GuestSet::for_names(until);
                 let (set, key) = match port {
                     None => (whole, SetKey::new(*address)),
                     Some(port) => (on_ports, SetKey::new((*address, port))),

@@ -106,7 +106,7 @@ pub fn admitted_ports(
     time: i64,
 ) -> Result<Vec<(Ipv4Addr, u16)>> {
     let mut all = Vec::new();
-    for [_, set, _] in name_sets(plan, time) {
+    for [_, set, ..] in name_sets(plan, time) {
         all.extend(keys::<(Ipv4Addr, u16)>(
             nftables.elements(&set.set(plan.vmid))?,
         ));
@@ -125,7 +125,7 @@ pub fn admitted(nftables: &mut Nftables, plan: &NetworkPlan, time: i64) -> Resul
 }
 
 /// Returns the sets of the permanent names, and of the temporary ones that apply at `time`.
-fn name_sets(plan: &NetworkPlan, time: i64) -> impl Iterator<Item = [GuestSet; 3]> {
+fn name_sets(plan: &NetworkPlan, time: i64) -> impl Iterator<Item = [GuestSet; 4]> {
     let deadlines = plan.name_deadlines().into_iter();
     let remaining = deadlines.filter(move |until| time < *until).map(Some);
     remaining.chain([None]).map(GuestSet::for_names)

@@ -310,6 +310,7 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
         }
         return Ok(Loaded::NewPlan);
     };
+    job.record.plan.succeed(&old.plan);
     let is_same = old.plan == job.record.plan;
     let veths = veths::of(vmid)?;
     if is_same
@@ -346,6 +347,9 @@ pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
         quarantined,
         ..job.record.plan.without_nics()
     };
+    if let Some(old) = &job.previous_plan {
+        job.record.plan.succeed(old);
+    }
     load_rules(&ruleset, job)
 }
 

@@ -2,11 +2,12 @@
 
 use super::*;
 use crate::judge::approve;
+use crate::model::finding::Id;
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::NetworkPlan;
 use crate::policy::{PolicyHistory, TrackedPolicy};
 use crate::testing::facts::{node, running};
-use crate::testing::samples::{STATIC, plan, vmid, with_guard};
+use crate::testing::samples::{STATIC, home, plan, plan_in, vmid, with_guard};
 
 const TIME: &str = "2026-03-01T14:30:00Z";
 const UNTIL: i64 = 1_772_375_400;
@@ -90,6 +91,22 @@ fn a_plan_allows_an_entry_only_before_its_deadline() {
 
     let stored = serde_json::to_string(&plan).unwrap();
     assert_eq!(serde_json::from_str::<NetworkPlan>(&stored).unwrap(), plan);
+}
+
+#[test]
+fn the_findings_take_temporary_entries_into_account() {
+    let reports = |entry: &str, id| {
+        plan_in(&home(), STATIC, &section(&[entry]))
+            .1
+            .iter()
+            .any(|it| it.id == id)
+    };
+    let node = home().node_addresses().next().unwrap();
+    for (port, is_login) in [(22, true), (8006, true), (80, false)] {
+        assert_eq!(reports(&format!("{node}:{port}"), Id::DoorToNode), is_login);
+    }
+    assert!(reports("inbound 80", Id::NoDomains));
+    assert!(!reports("a.example", Id::NoDomains));
 }
 
 #[test]

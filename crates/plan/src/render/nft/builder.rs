@@ -62,6 +62,9 @@ fn definition(set: GuestSet) -> String {
             "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into()
         }
         GuestSet::InUse | GuestSet::InUseUntil(_) => format!("type ipv4_addr; {expiring} 3h"),
+        GuestSet::PortsInUse | GuestSet::PortsInUseUntil(_) => {
+            format!("type ipv4_addr . inet_service; {expiring} 3h")
+        }
         GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
         GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),
         GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),

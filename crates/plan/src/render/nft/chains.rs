@@ -28,8 +28,27 @@ struct Common {
     flows: String,
     /// The names of the `Admitted` and `InUse` sets, if egress is filtered by name.
     by_name: Option<[String; 2]>,
-    /// The name of the `AdmittedPorts` set, if an entry of `domains` specifies a port.
-    admitted_ports: Option<String>,
+    /// The names of the `AdmittedPorts` and `PortsInUse` sets, if an entry of `domains` specifies a
+    /// port.
+    by_port: Option<[String; 2]>,
+    /// The rules that cut the connections of ended `inbound` entries, for each direction.
+    ended_sent: Vec<String>,
+    ended_received: Vec<String>,
+}
+
+/// Returns the rules for packets to the ports that entries such as `NAME:22` admit. `condition` is
+/// the rest of the match.
+pub(super) fn to_named_ports(
+    [admitted, busy]: &[String; 2],
+    condition: &str,
+    pass: &str,
+) -> [String; 2] {
+    let key = TO.tcp_port();
+    [
+        format!("{key} @{admitted}"),
+        format!("{key} @{busy} {NOT_SYN}"),
+    ]
+    .map(|to| format!("{to} {condition} update @{busy} {{ {key} }} goto {pass}"))
 }
 
 impl NftObjects {
@@ -67,7 +86,8 @@ impl Builder<'_> {
             .domains
             .iter()
             .any(|domain| domain.port().is_some());
-        let admitted_ports = names_ports.then(|| self.set(GuestSet::AdmittedPorts));
+        let by_port = names_ports
+            .then(|| [GuestSet::AdmittedPorts, GuestSet::PortsInUse].map(|set| self.set(set)));
         self.temporary_name_sets();
         let DropChains {
             denied,
@@ -96,12 +116,14 @@ impl Builder<'_> {
             pass: self.chain("pass", pass),
             reply: self.chain("reply", reply),
             sessions: self.sessions(&full),
+            ended_sent: self.ended_inbound("ended_sent", TO),
+            ended_received: self.ended_inbound("ended_received", FROM),
             denied,
             forged,
             unsolicited,
             flows,
             by_name,
-            admitted_ports,
+            by_port,
         }
     }
 
@@ -306,12 +328,9 @@ impl Builder<'_> {
         rules.push(format!(
             "{unchecked}ip daddr @{admitted} {internet} {refresh_and_pass}"
         ));
-        rules.extend(
-            common
-                .admitted_ports
-                .iter()
-                .map(|set| format!("ip daddr . tcp dport @{set} {internet} {refresh_and_pass}")),
-        );
+        if let Some(sets) = &common.by_port {
+            rules.extend(to_named_ports(sets, &internet, pass));
+        }
         rules.extend(
             open.map(|open| format!("ip daddr @{busy} {open} {internet} {refresh_and_pass}")),
         );
@@ -338,7 +357,8 @@ impl Builder<'_> {
         // Require the gateway's MAC address. Otherwise a frame with a public IP address could be
         // delivered to a LAN neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
-        let mut rules = self.to_internet(common, &next_hop);
+        let mut rules = common.ended_sent.clone();
+        rules.extend(self.to_internet(common, &next_hop));
         if let Some(DhcpChains {
             request_chain: ask,
             servers,
@@ -389,12 +409,19 @@ impl Builder<'_> {
             ..
         } = common;
         let plan = self.plan;
-        let mut rules = Vec::new();
+        let mut rules = common.ended_received.clone();
         if let Some([_, busy]) = &common.by_name {
             rules.push(format!(
                 "{}ip saddr @{busy} jump {reply}",
                 FROM.on_internet(plan)
             ));
+            if let Some([_, busy]) = &common.by_port {
+                rules.push(format!(
+                    "{}{} @{busy} jump {reply}",
+                    FROM.on_internet(plan),
+                    FROM.tcp_port()
+                ));
+            }
             rules.extend(self.replies_of_temporary_names(reply));
         } else if plan.egress == Egress::Internet {
             rules.push(format!("{}jump {reply}", FROM.on_internet(plan)));

@@ -110,6 +110,11 @@ impl Peer {
         )
     }
 
+    /// Returns the set key of the peer's address and TCP port.
+    pub fn tcp_port(self) -> String {
+        format!("{} . tcp {}", self.address, self.port)
+    }
+
     /// Returns the set key of a UDP flow.
     pub fn flow(self) -> String {
         format!(

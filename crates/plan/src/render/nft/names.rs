@@ -128,25 +128,34 @@ pub enum GuestSet {
     AdmittedPorts,
     /// Addresses that were admitted and then used, to which established connections may continue.
     InUse,
-    /// Like `Admitted`, `AdmittedPorts` and `InUse`, for the temporary names with this deadline.
+    /// Like `InUse`, for `AdmittedPorts`. Using one port does not keep the address's others open.
+    PortsInUse,
+    /// Like the four sets above, for the temporary names with this deadline.
     AdmittedUntil(i64),
     AdmittedPortsUntil(i64),
     InUseUntil(i64),
+    PortsInUseUntil(i64),
     Lease(u8),
     DhcpServer(u8),
     GatewayMac(u8),
 }
 
 impl GuestSet {
-    /// Returns the `Admitted`, `AdmittedPorts` and `InUse` sets for the names with this deadline,
-    /// or for the permanent names.
-    pub fn for_names(until: Option<i64>) -> [Self; 3] {
+    /// Returns the `Admitted`, `AdmittedPorts`, `InUse` and `PortsInUse` sets for the names with
+    /// this deadline, or for the permanent names.
+    pub fn for_names(until: Option<i64>) -> [Self; 4] {
         match until {
-            None => [Self::Admitted, Self::AdmittedPorts, Self::InUse],
+            None => [
+                Self::Admitted,
+                Self::AdmittedPorts,
+                Self::InUse,
+                Self::PortsInUse,
+            ],
             Some(until) => [
                 Self::AdmittedUntil(until),
                 Self::AdmittedPortsUntil(until),
                 Self::InUseUntil(until),
+                Self::PortsInUseUntil(until),
             ],
         }
     }
@@ -165,9 +174,11 @@ impl GuestSet {
             Self::Admitted => "admitted".into(),
             Self::AdmittedPorts => "admitted_ports".into(),
             Self::InUse => "busy".into(),
+            Self::PortsInUse => "busy_ports".into(),
             Self::AdmittedUntil(until) => format!("admitted_until_{until}"),
             Self::AdmittedPortsUntil(until) => format!("admitted_ports_until_{until}"),
             Self::InUseUntil(until) => format!("busy_until_{until}"),
+            Self::PortsInUseUntil(until) => format!("busy_ports_until_{until}"),
             Self::Lease(nic) => format!("{nic}_lease"),
             Self::DhcpServer(nic) => format!("{nic}_dhcpd"),
             Self::GatewayMac(nic) => format!("{nic}_gateway"),

@@ -122,17 +122,16 @@ impl LoadTransaction<'_> {
         }
         let mut elements: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for ((until, address, port), left) in left {
-            let [whole, on_ports, busy] = GuestSet::for_names(until);
-            let in_use = elements.entry(busy).or_default();
-            if in_use.last() != Some(&address.to_string()) {
-                in_use.push(address.to_string());
-            }
-            let (set, element) = match port {
-                _ if left == 0 => continue,
-                None => (whole, format!("{address} timeout {left}s")),
-                Some(port) => (on_ports, format!("{address} . {port} timeout {left}s")),
+            let [whole, on_ports, busy, busy_ports] = GuestSet::for_names(until);
+            let (admitted, in_use, key) = match port {
+                None => (whole, busy, address.to_string()),
+                Some(port) => (on_ports, busy_ports, format!("{address} . {port}")),
             };
-            elements.entry(set).or_default().push(element);
+            if left > 0 {
+                let element = format!("{key} timeout {left}s");
+                elements.entry(admitted).or_default().push(element);
+            }
+            elements.entry(in_use).or_default().push(key);
         }
         let joined = elements.into_iter().map(|(set, all)| (set, join(all)));
         joined.collect()

@@ -4,9 +4,11 @@
 //! connections, so open connections stop at the deadline too, and a reload cannot extend it.
 
 use super::builder::Builder;
-use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, Peer, TO};
+use super::chains::to_named_ports;
+use super::matches::{FIRST_EPHEMERAL_PORT, FROM, LATER_FRAGMENT, NOT_SYN, Peer, TO};
 use super::names::GuestSet;
 use crate::model::entries::Inbound;
+use crate::model::net::Protocol;
 use crate::policy::AccessEntry;
 
 /// Returns a match for the time before a deadline.
@@ -26,6 +28,46 @@ impl Builder<'_> {
             }
         }
         entries
+    }
+
+    /// Returns the rules that cut the TCP connections of temporary `inbound` entries that have
+    /// ended, and adds their chain. They must come first: if the container may connect to the
+    /// client, the other rules take the packets for those of an outgoing connection.
+    ///
+    /// Ephemeral ports are left out, because outgoing connections do use them.
+    pub fn ended_inbound(&mut self, chain: &str, peer: Peer) -> Vec<String> {
+        let plan = self.plan;
+        let expiring = plan
+            .temporary
+            .iter()
+            .filter_map(|grant| match grant.entry() {
+                AccessEntry::Inbound(entry) => {
+                    Some((format!("meta time >= {} ", grant.until()), *entry))
+                }
+                _ => None,
+            });
+        let removed = plan
+            .ended_inbound
+            .iter()
+            .map(|entry| (String::new(), *entry));
+        let ended: Vec<_> = expiring
+            .chain(removed)
+            .filter(|(_, entry)| {
+                entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT
+            })
+            .map(|(too_late, entry)| peer.inbound(entry) + &too_late)
+            .collect();
+        if ended.is_empty() {
+            return Vec::new();
+        }
+        let still_allowed = self
+            .inbound_entries()
+            .into_iter()
+            .filter(|(_, entry)| entry.protocol == Protocol::Tcp)
+            .map(|(in_time, entry)| format!("{}{in_time}return", peer.inbound(entry)));
+        let chain = self.chain(chain, still_allowed.chain(["drop".into()]));
+        let rule = |ended| format!("{ended}{NOT_SYN} jump {chain}");
+        ended.into_iter().map(rule).collect()
     }
 
     /// Returns the matches for the peers of the temporary `allow` entries.
@@ -73,10 +115,10 @@ impl Builder<'_> {
         let flows = GuestSet::Flows.set(vmid);
         let mut rules = Vec::new();
         for until in self.plan.name_deadlines() {
-            let [admitted, ports, busy] = GuestSet::for_names(Some(until)).map(|it| it.set(vmid));
+            let [admitted, ports, busy, busy_ports] =
+                GuestSet::for_names(Some(until)).map(|it| it.set(vmid));
             let matches = [
                 format!("{unchecked}ip daddr @{admitted}"),
-                format!("ip daddr . tcp dport @{ports}"),
                 format!("ip daddr @{busy} {unchecked}{NOT_SYN}"),
                 format!("ip daddr @{busy} {unchecked}{} @{flows}", TO.flow()),
                 format!("ip daddr @{busy} {LATER_FRAGMENT}"),
@@ -85,6 +127,11 @@ impl Builder<'_> {
             rules.extend(matches.map(|to| {
                 format!("{to} {in_time}{internet} update @{busy} {{ ip daddr }} goto {pass}")
             }));
+            rules.extend(to_named_ports(
+                &[ports, busy_ports],
+                &(in_time + internet),
+                pass,
+            ));
         }
         rules
     }
@@ -92,10 +139,19 @@ impl Builder<'_> {
     /// Returns the rules for replies from the addresses of the temporary names.
     pub fn replies_of_temporary_names(&self, reply: &str) -> Vec<String> {
         let internet = FROM.on_internet(self.plan);
-        let rule = |until| {
-            let busy = GuestSet::InUseUntil(until).set(self.plan.vmid);
-            format!("ip saddr @{busy} {}{internet}jump {reply}", before(until))
+        let rules = |until| {
+            let [.., busy, busy_ports] =
+                GuestSet::for_names(Some(until)).map(|it| it.set(self.plan.vmid));
+            [
+                format!("ip saddr @{busy}"),
+                format!("{} @{busy_ports}", FROM.tcp_port()),
+            ]
+            .map(|from| format!("{from} {}{internet}jump {reply}", before(until)))
         };
-        self.plan.name_deadlines().into_iter().map(rule).collect()
+        self.plan
+            .name_deadlines()
+            .into_iter()
+            .flat_map(rules)
+            .collect()
     }
 }

@@ -187,7 +187,8 @@ fn every_rule_that_a_temporary_entry_adds_to_a_nic_has_its_deadline() {
         let added = difference(&before, &script(&plan(STATIC, &policy)));
         let rules: Vec<_> = added
             .lines()
-            .filter(|it| !it.starts_with("+ set "))
+            .filter(|it| !it.starts_with("+ set ") && !it.contains("_ended_"))
+            .filter(|it| *it != "+ tcp dport 22 return" && *it != "+ tcp sport 22 return")
             .collect();
         assert!(rules.len() >= 2, "{entry}");
         for rule in rules {
@@ -229,4 +230,72 @@ fn a_reload_restores_the_addresses_of_a_temporary_name_only_under_its_deadline()
             "c101_busy_until_1772375400"
         ]
     );
+}
+
+#[test]
+fn an_entry_with_a_port_keeps_only_that_port_in_use() {
+    let policy = "[container.101]\negress = 'allowlist'\ndomains = ['a.example:22']\n\
+        temporary = ['a.example:5432 until 2026-03-01T14:30:00Z']";
+    let plan = plan(STATIC, policy);
+    let load = LoadTransaction {
+        layout: Layout::Netdev,
+        plan: &plan,
+        present: LoadedObjects::default(),
+        previous_plan: Some(&plan),
+        plugged: vec![0],
+        remembered: LearnedState {
+            addresses: vec![LearnedAddress {
+                address: [203, 0, 113, 7].into(),
+                name: "a.example".parse().unwrap(),
+                until: 0,
+            }],
+            ..LearnedState::default()
+        },
+    };
+    let script = load.script();
+    let lines_with = |text| script.lines().filter(move |line| line.contains(text));
+    let sets: Vec<_> = lines_with("203.0.113.7").collect();
+    assert_eq!(sets.len(), 2);
+    assert!(sets[0].contains("c101_busy_ports ") && sets[0].contains("{ 203.0.113.7 . 22 }"));
+    assert!(
+        sets[1].contains("c101_busy_ports_until") && sets[1].contains("{ 203.0.113.7 . 5432 }")
+    );
+    let updates_port =
+        lines_with("@c101_admitted_ports").map(|it| it.contains("update @c101_busy_ports"));
+    assert_eq!(updates_port.collect::<Vec<_>>(), [true; 2]);
+}
+
+#[test]
+fn the_connections_of_a_temporary_inbound_entry_stay_cut_until_it_is_allowed_again() {
+    let with = |entry: &str| {
+        plan(
+            STATIC,
+            &format!("[container.101]\ntemporary = ['inbound {entry} until 2026-03-01T14:30:00Z']"),
+        )
+    };
+    let first_rule = |plan: &NetworkPlan| {
+        let script = script(plan);
+        let mut lines = script
+            .lines()
+            .skip_while(|it| !it.contains("chain c101_0_sent"));
+        lines.nth(1).unwrap().trim().to_owned()
+    };
+    let cut = "tcp flags & (syn | ack) != syn jump c101_ended_sent";
+    let [timed, plain] = [with("3000"), plan(STATIC, "")];
+    assert_eq!(
+        first_rule(&timed),
+        format!("tcp sport 3000 meta time >= 1772375400 {cut}")
+    );
+    assert_eq!(first_rule(&with("40000")), first_rule(&plain));
+
+    let after = |old: &NetworkPlan, new: &NetworkPlan| {
+        let mut new = new.clone();
+        new.succeed(old);
+        new
+    };
+    let pruned = after(&timed, &plain);
+    assert_eq!(first_rule(&pruned), format!("tcp sport 3000 {cut}"));
+    assert!(!pruned.differs_at(&plain, 0));
+    assert_eq!(after(&pruned, &plain), pruned);
+    assert_eq!(after(&pruned, &timed), timed);
 }
