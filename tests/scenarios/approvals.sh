@@ -69,19 +69,13 @@ for connection in public idle; do
 done
 ok agentguard allow 101 cdn.example.net:22
 ok agentguard allow 101 192.168.10.20:80 --for 1h
-<<<<<<< HEAD
-ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 12s --json
-deadline=$(jq .expires <<<"$out")
-serve_echo
-in-netns-of 101 socat -u OPENSSL:198.51.100.10:443,verify=0,snihost=www.example.org /dev/null &
-through_proxy=$!
-=======
-ok agentguard allow 102 --inbound 3000 --for 10s
+ok agentguard allow 102 --inbound 3000 --for 20s
 carries public
-ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 10s --json
+ok agentguard allow 101 $server www.example.org cdn.example.net:7 --inbound 3000 --for 20s --json
 deadline=$(jq .expires <<<"$out")
 serve_echo 101
->>>>>>> expiry
+in-netns-of 101 socat -u OPENSSL:198.51.100.10:443,verify=0,snihost=www.example.org /dev/null &
+through_proxy=$!
 resolves 101 cdn.example.net 198.51.100.12
 connect address 101 socat - TCP:$server
 # Using the permanent port of the same address must not keep the temporary one open.
@@ -95,12 +89,8 @@ fetches 101 "${proxied[@]}"
 carries name
 holds "a connection through the proxy is open" test -d /proc/$through_proxy
 while [ "$(date +%s)" -le "$deadline" ]; do sleep 0.2; done
-<<<<<<< HEAD
-for connection in address name inbound; do is_cut $connection; done
-holds "the proxy has closed its connection" test ! -d /proc/$through_proxy
-=======
 is_cut address name inbound public
->>>>>>> expiry
+holds "the proxy has closed its connection" test ! -d /proc/$through_proxy
 cannot_reach 101 lanhost $server
 inside 101 "curl -sS --max-time 10 ${proxied[*]}"
 says 'access denied'
