@@ -50,9 +50,9 @@ Ext.define('Agentguard.Policy', {
                 { header: 'Type', width: 170, text: ({ kind }) => kinds[kind] ?? kind },
                 { header: 'Entry', flex: 1, text: ({ entry }) => entry },
                 {
-                    header: 'Source',
+                    header: 'Inherited From',
                     width: 160,
-                    text: ({ inherited }) => (inherited ? 'Profile or defaults' : 'This container'),
+                    text: ({ inherited }) => (inherited ? 'Profile or defaults' : ''),
                 },
                 {
                     header: 'Expires',

@@ -99,6 +99,7 @@ const steps = {
         await openTab('Policy');
         await ui.sees(' left)');
         await ui.press('Add Destination');
+        await screenshot('add');
         await ui.fill('target', hostile('name'));
         await ui.press('Add');
         await ui.hasFieldError(/./);
@@ -150,7 +151,7 @@ const steps = {
         await openTab('Changes');
         await ui.press('Compare');
         await awaitProgress('Compare with Snapshot');
-        await ui.hasTooltip(`/srv/${hostile('name')}`);
+        await ui.hasTooltip(`/root/${hostile('name')}`);
         await screenshot('changes');
     },
 
@@ -161,7 +162,7 @@ const steps = {
         await ui.sees('Run 1 (hostile)', '<img src=x');
         await screenshot('run-report');
         await ui.openWindowTab('Changes');
-        await ui.sees(`/srv/${hostile('name')}`);
+        await ui.sees(`/root/${hostile('name')}`);
         await ui.openWindowTab('Output');
         await ui.sees(hostile('name'));
         await screenshot('run-output');

@@ -56,7 +56,7 @@ in_browser "verify the container"
 step "Hostile file names and output stay text"
 hostile=$(node --print "require('$(dirname "$0")/../../plugin/ui').hostile('name')")
 # shellcheck disable=SC2016 # the container expands it
-write_hostile=(sh -c 'echo "$0" | tee "/srv/$0"' "$hostile")
+write_hostile=(sh -c 'echo "$0" | tee "/root/$0"' "$hostile")
 ok pct exec 101 -- "${write_hostile[@]}"
 in_browser "see the hostile file name"
 ok agentguard run 101 --name hostile -- "${write_hostile[@]}"
@@ -72,7 +72,7 @@ blocked 101 public_host lan_ollama
 in_browser "roll back and release"
 [ -n "$(init_of 101)" ] || start 101
 await_boot 101
-ok pct exec 101 -- test ! -e "/srv/$hostile"
+ok pct exec 101 -- test ! -e "/root/$hostile"
 gets_through 101 public_host
 blocked 101 lan_http
 
