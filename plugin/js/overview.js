@@ -52,7 +52,8 @@ Ext.define('Agentguard.Overview', {
                 text: 'Quarantine',
                 iconCls: 'fa fa-lock',
                 needs: ['VM.PowerMgmt'],
-                applies: () => isGuarded() && !this.guard.quarantined,
+                // A quarantine must remain possible while the status cannot be read.
+                applies: () => !this.guard || (isGuarded() && !this.guard.quarantined),
                 perform: () =>
                     confirmTask(
                         '/quarantine',

@@ -198,6 +198,9 @@ pub enum Command {
         /// The name of the snapshot
         #[arg(default_value = BASE)]
         name: String,
+        /// Fail instead of deleting newer snapshots, which a rollback on ZFS requires
+        #[arg(long)]
+        keep_snapshots: bool,
     },
     /// Block all of a container's traffic, freeze it, and take a snapshot
     ///

@@ -263,7 +263,14 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Rollback {
             change: ChangeArgs { vmid, mode },
             name,
-        } => change::run(mode, out, |steps| rollback::rollback(steps, vmid, &name)),
+            keep_snapshots,
+        } => change::run(mode, out, |steps| {
+            if keep_snapshots {
+                rollback::rollback_keeping_snapshots(steps, vmid, &name)
+            } else {
+                rollback::rollback(steps, vmid, &name)
+            }
+        }),
         Command::Quarantine(args) => change_one(args, out, followers::quarantine),
         Command::Release(args) => change_one(args, out, followers::release),
         Command::Datacenter(command) => datacenter::run(command, out),

@@ -102,9 +102,13 @@ responds 200 auditor GET '~/policy'
 json '.data | .egress == "allowlist" and [.entries[].entry] == ["example.org", "@claude"] and .profiles == ["claude", "codex"]'
 performs admin PUT '~/policy' delete=egress,domains,inbound
 
-step "The owner can quarantine and roll back, and neither ends the quarantine"
+step "The owner cannot end a quarantine, not even by editing the mark or by a rollback"
 performs owner POST '~/quarantine'
 responds 403 owner POST '~/release'
+ok sed -i 's/ quarantine=1//' /etc/pve/firewall/101.fw
+responds 200 owner GET '~'
+json .data.quarantined
+eventually "the service has restored the mark" grep -q quarantine=1 /etc/pve/firewall/101.fw
 for action in enable rollback; do
     responds 200 owner POST "~/$action"
     await_task

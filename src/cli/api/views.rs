@@ -8,6 +8,7 @@ use agentguard_admin::check::CheckResult;
 use agentguard_admin::log::LogQuery;
 use agentguard_admin::status::{ContainerState, RulesStatus, Status, StatusReport};
 use agentguard_guard::gather;
+use agentguard_guard::node::log::journal::{LogReader, LogStream};
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::{Finding, Verdict};
 use agentguard_plan::model::plan::Egress;
@@ -115,7 +116,9 @@ pub fn log(vmid: Vmid, kind: Option<&str>, limit: usize, shows_runs: bool) -> Re
         since: None,
         earlier: false,
     };
-    let events = query.open()?.0.events.into_iter().rev();
+    // `LogQuery::open` would log repeated denials early, which spends the log's rate limit.
+    let events = query.read(&mut LogReader::new(vmid, &LogStream::ALL))?;
+    let events = events.into_iter().rev();
     let selected = events.filter(|event| kind.is_none_or(|it| it == serialized_name(event.kind)));
     let rows = selected.take(limit).map(|event| LogRow {
         time: event.time,

@@ -70,8 +70,13 @@ fn block_and_record(platform: &impl Platform, container: &Container) -> Result<R
     let flagged = set_flag(platform, facts.container());
     let (_, permit) = facts.judge_change(&[]);
     ignore_not_recorded(HeldLock::enforce(&permit))?;
-    let marked = HeldLock::write_firewall(&permit)
-        .and_then(|()| platform.clear_quarantine_flag(vmid, &flagged_ids));
+    let marked = HeldLock::write_firewall(&permit);
+    // The flag stays, under the id that the container has now. A later container with this VMID
+    // would inherit a flag without an id.
+    if marked.is_ok() && known_ids(container).is_empty() {
+        let _ = platform.set_quarantine_flag(vmid, Some(permit.identity().id));
+        platform.clear_quarantine_flag(vmid, &[])?;
+    }
     platform.log(vmid, EventKind::Quarantine, "quarantined");
     // If neither the flag nor the mark was written, the next start would have network access, so
     // fail.

@@ -5,7 +5,7 @@ use agentguard_pve::ha::{HaResource, HaServiceStatus};
 
 use crate::change::summary::Summary;
 use crate::platform::FactSource;
-use crate::rollback::{RollbackOutcome, rollback};
+use crate::rollback::{RollbackOutcome, rollback, rollback_keeping_snapshots};
 use crate::testing::{FakeNode, GUARDED, error, finding_ids, json, vmid};
 
 const NEWER: &str = "agentguard-20260301-120000";
@@ -175,4 +175,11 @@ fn ha_is_checked_again_after_the_confirmation() {
     let node = under_ha();
     node.state().during_confirmation = Some(|state| state.running.clear());
     assert_refused_by(&node, Id::HaBusy);
+}
+
+#[test]
+fn a_rollback_that_must_keep_snapshots_deletes_none() {
+    let node = node_with("");
+    let outcome = rollback_keeping_snapshots(&mut node.steps(), vmid(), "old");
+    node.assert_refused(outcome, NEWER);
 }

@@ -34,7 +34,7 @@ pub struct CreateResult {
     pub ssh: Option<String>,
     #[serde(rename = "probes", serialize_with = "probes")]
     pub verification: Verification,
-    /// What the administrator is likely to do next.
+    /// What the administrator is likely to do next with each agent.
     pub next: Vec<Fix>,
 }
 
@@ -83,10 +83,6 @@ impl CreateResult {
         if is_static && !agents.is_empty() {
             let advice = "the copy of a run uses DHCP; if the bridge has none, give `run` a free address with --ip";
             self.next.push(Fix::advice(advice));
-        }
-        if self.next.is_empty() {
-            let shell = command!["agentguard", "exec", hostname];
-            self.next.push(Fix::run("to open a shell", shell));
         }
     }
 }

@@ -59,6 +59,11 @@ impl ClusterWatch {
                     &format!("record the quarantine of CT {vmid}"),
                     record_quarantine(vmid),
                 );
+            } else {
+                // The container was destroyed, or is on another node, where it may be released.
+                let what = format!("remove the quarantine flag of CT {vmid}");
+                self.error_log
+                    .log_err(&what, quarantine_flag::clear_all(vmid));
             }
         }
         Ok(())

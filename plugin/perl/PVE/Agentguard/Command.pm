@@ -21,6 +21,7 @@ my $STATE_DIRECTORY = '/run/agentguard-plugin';
 # All in seconds.
 my $READ_TIMEOUT = 5;
 my $SLOW_READ_TIMEOUT = 20;
+my $SLOW_LOCK_TIMEOUT = 1;
 my $PAUSE_AFTER_TIMEOUT = 30;
 my $TASK_TIMEOUT = 7200;
 
@@ -80,11 +81,20 @@ sub view(@arguments) {
     return unavailable("agentguard did not respond within $READ_TIMEOUT seconds");
 }
 
-# Runs a command that only reads, but takes long. One such command runs at a time.
+my sub lock_within($handle, $seconds) {
+    for (1 .. 10 * $seconds) {
+        return 1 if flock $handle, LOCK_EX | LOCK_NB;
+        Time::HiRes::sleep(0.1);
+    }
+    return 0;
+}
+
+# Runs a command that only reads, but may wait for a storage. One such command runs at a time, and
+# its timeout does not affect other requests.
 sub slow_read(@arguments) {
     require_responsive();
     open my $lock, '>', state_file('slow.lock') or die "cannot open a lock file: $!\n";
-    flock $lock, LOCK_EX | LOCK_NB or unavailable('agentguard is already checking this node; try again shortly');
+    lock_within($lock, $SLOW_LOCK_TIMEOUT) or unavailable('agentguard is busy with another check; try again shortly');
     return run($SLOW_READ_TIMEOUT, @arguments)
         // unavailable("agentguard did not respond within $SLOW_READ_TIMEOUT seconds");
 }

@@ -75,6 +75,10 @@ my sub change($action, $param, @arguments) {
 
 my sub user() { return PVE::RPCEnvironment::get()->get_user() }
 
+my sub has_privilege($param, $privilege) {
+    return PVE::RPCEnvironment::get()->check(user(), "/vms/$param->{vmid}", [$privilege], 1);
+}
+
 my sub require_administrator_for($param, @names) {
     PVE::RPCEnvironment::get()->check(user(), '/', ['Sys.Modify']) if options($param, @names);
     return;
@@ -88,7 +92,6 @@ my sub entry_arguments($param) {
 
 for my $read (
     ['', 'status', $OBJECT, 'Show whether the container is guarded, and what is enforced.'],
-    ['check', 'check', $OBJECT, 'Check whether the container would be allowed to start.'],
     ['pending', 'pending', $LIST, 'List the denied targets that await a decision.'],
     ['policy', 'policy', $OBJECT, "Show the container's policy."],
     ['runs', 'runs', $LIST, "List the container's runs, without their commands."],
@@ -101,6 +104,12 @@ for my $read (
         code => sub ($param) { view($name, $param) };
 }
 
+route GET => 'check',
+    description => 'Check whether the container would be allowed to start.',
+    needs => on_container('VM.Audit'),
+    returns => $OBJECT,
+    code => sub ($param) { PVE::Agentguard::Command::slow_read(qw(internal api check), $param->{vmid})->{data} };
+
 route GET => 'log',
     description => "Read the container's log, newest first. The entries of runs need VM.Console.",
     needs => on_container('VM.Audit'),
@@ -110,8 +119,7 @@ route GET => 'log',
     },
     returns => $LIST,
     code => sub ($param) {
-        my $shows_runs = PVE::RPCEnvironment::get()->check(user(), "/vms/$param->{vmid}", ['VM.Console'], 1);
-        return view('log', $param, options($param, qw(kind limit)), $shows_runs ? '--runs' : ());
+        return view('log', $param, options($param, qw(kind limit)), has_privilege($param, 'VM.Console') ? '--runs' : ());
     };
 
 route GET => 'runs/{run}',
@@ -171,10 +179,13 @@ route POST => 'enable',
     };
 
 route POST => 'rollback',
-    description => 'Roll the container back to a snapshot. It stays guarded.',
+    description => 'Roll the container back to a snapshot. It stays guarded. Deleting newer snapshots needs VM.Snapshot.',
     needs => on_container('VM.Snapshot.Rollback'),
     parameters => { name => $SNAPSHOT },
-    code => sub ($param) { change('rollback', $param, '--', $param->{name} // ()) };
+    code => sub ($param) {
+        my @options = has_privilege($param, 'VM.Snapshot') ? () : '--keep-snapshots';
+        return change('rollback', $param, @options, '--', $param->{name} // ());
+    };
 
 for my $switch (
     ['quarantine', on_container('VM.PowerMgmt'), "Block the container's traffic, freeze it, and take a snapshot."],

@@ -28,7 +28,9 @@ __PACKAGE__->register_method({
         my $rpcenv = PVE::RPCEnvironment::get();
         my $user = $rpcenv->get_user();
         my $containers = PVE::Agentguard::Command::view('list');
-        return [grep { $rpcenv->check($user, "/vms/$_->{vmid}", ['VM.Audit'], 1) } @$containers];
+        # The VMID is copied, because using it as a string would make it one in the response.
+        my $is_visible = sub ($vmid) { $rpcenv->check($user, "/vms/$vmid", ['VM.Audit'], 1) };
+        return [grep { $is_visible->($_->{vmid}) } @$containers];
     },
 });
 

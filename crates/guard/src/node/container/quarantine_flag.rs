@@ -1,5 +1,5 @@
-//! Flag files that record a new quarantine until it has been written to the container's mark in
-//! `VMID.fw`.
+//! Flag files that record a quarantine on the container's node, in addition to its mark in
+//! `VMID.fw`. Anyone who can edit the container's firewall can edit the mark, but not the flag.
 //!
 //! The files are empty, so they need neither quorum nor free space. The one under `/var/lib`
 //! survives a reboot.
@@ -59,4 +59,18 @@ pub fn flagged() -> BTreeSet<Vmid> {
 
 pub fn clear(vmid: Vmid, ids: &[ContainerId]) -> Result<()> {
     paths(vmid, ids).try_for_each(files::remove)
+}
+
+/// Replaces a flag that was set before the container had this id.
+pub fn bind(id: ContainerId) -> Result<()> {
+    set(id.vmid, Some(id))?;
+    clear(id.vmid, &[])
+}
+
+/// Clears the flags of every container that had this VMID.
+pub fn clear_all(vmid: Vmid) -> Result<()> {
+    let names = DIRECTORIES.into_iter().flat_map(Location::entries);
+    let ids = names.filter_map(|name| name.strip_suffix(".quarantine")?.parse().ok());
+    let ids: Vec<ContainerId> = ids.filter(|id: &ContainerId| id.vmid == vmid).collect();
+    clear(vmid, &ids)
 }
