@@ -91,21 +91,38 @@ Ext.define('Agentguard.Overview', {
         ];
     },
 
-    fetchData: async function () {
-        const status = await this.api.get('');
-        const state = [status.guarded, status.kernel, status.quarantined].join();
-        if (this.check?.state !== state || Date.now() > this.check.expires) {
-            // A failed check must not hide the status, or keep the user from quarantining the container.
-            const result = await this.api.get('/check').catch((error) => ({
-                findings: [{ severity: 'warn', message: `The configuration could not be checked: ${error.message}` }],
-            }));
-            this.check = { ...result, state, expires: Date.now() + this.checkSeconds * 1000 };
-        }
-        return { status, check: this.check };
+    fetchData: function () {
+        return this.api.get('');
     },
 
-    showData: function ({ status, check }) {
+    showData: function (status) {
         this.guard = status;
+        this.check ??= { findings: [{ severity: 'note', message: 'Checking the configuration...' }] };
+        this.showOverview(status, this.check);
+        this.updateCheck();
+    },
+
+    /** Runs the check separately, so that a slow or failed check does not hide the status. */
+    updateCheck: async function () {
+        const state = [this.guard.guarded, this.guard.kernel, this.guard.quarantined].join();
+        if (this.isChecking || (this.check.state === state && Date.now() < this.check.expires)) {
+            return;
+        }
+        this.isChecking = true;
+        try {
+            this.check = { ...(await this.api.get('/check')), state, expires: Date.now() + this.checkSeconds * 1000 };
+        } catch (error) {
+            const message = `The configuration could not be checked: ${error.message}`;
+            this.check = { findings: [{ severity: 'warn', message }], state, expires: Date.now() + 10 * 1000 };
+        }
+        this.isChecking = false;
+        if (!this.destroyed) {
+            this.showOverview(this.guard, this.check);
+        }
+    },
+
+    /** @type {(status: Object, check: {verdict?: string, findings: Finding[]}) => void} */
+    showOverview: function (status, check) {
         this.down('#headline').setHtml(Agentguard.Html.headline(this.summarize(status, check.verdict)));
         this.down('#properties').setHidden(!status.guarded);
         this.down('#properties').setProperties(status.guarded ? this.describe(status) : []);

@@ -47,10 +47,16 @@ module.exports = {
         api.routes['GET ~'] = new Failure(503, 'agentguard does not answer.\n');
         await reload(ui);
         await ui.sees('agentguard does not answer.');
+        await ui.hasEnabled('Quarantine');
         api.routes = { ...routes(), 'GET ~/check': new Failure(503, 'too slow') };
         await reload(ui);
         await ui.isLoaded();
         await ui.sees('Confined', 'could not be checked: too slow');
+    },
+
+    async 'a slow check does not delay the status'({ ui, open }) {
+        await open('overview', { overrides: { 'GET ~/check': never } });
+        await ui.sees('Confined', 'Checking the configuration...');
     },
 
     async 'a node without the package'({ ui, open }) {

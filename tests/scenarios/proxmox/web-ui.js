@@ -130,6 +130,7 @@ const steps = {
 
     async 'verify the container'() {
         await openTab('agentguard');
+        await ui.sees('only the kernel rules');
         await screenshot('overview');
         await ui.press('Verify');
         // The default targets are on the real internet.
@@ -173,7 +174,7 @@ const steps = {
     },
 
     async 'run the doctor and open the container'() {
-        await page.click('.x-tree-node-text:text-matches("^Datacenter")');
+        await ui.select('Datacenter');
         await page.waitForSelector('.x-treelist-item-text:text-is("Cluster")');
         await openTab('agentguard');
         await ui.select('1 guarded container');
@@ -215,6 +216,9 @@ const steps = {
         await ui.answer('Stop guarding CT 101?', 'Yes');
         await awaitProgress('Disable Guard');
         await ui.sees('Not guarded');
+        await page.click('.x-treelist-item-text:text-is("Policy")');
+        await ui.sees('This container is not guarded.');
+        await screenshot('masked');
     },
 
     async close() {

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Operates the plugin's panels in Chromium, on Proxmox's own web UI. web-ui.js has the browser's steps.
 # needs: plugin browser
-# slow: 240 s
+# slow: 150 s
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/admin.sh
@@ -70,7 +70,6 @@ in_browser "quarantine the container"
 holds "it is frozen" is_frozen 101
 blocked 101 public_host lan_ollama
 in_browser "roll back and release"
-[ -n "$(init_of 101)" ] || start 101
 await_boot 101
 ok pct exec 101 -- test ! -e "/root/$hostile"
 gets_through 101 public_host
