@@ -99,6 +99,7 @@ const steps = {
         await openTab('Policy');
         await ui.sees(' left)');
         await ui.press('Add Destination');
+        await screenshot('add');
         await ui.fill('target', hostile('name'));
         await ui.press('Add');
         await ui.hasFieldError(/./);
@@ -129,6 +130,7 @@ const steps = {
 
     async 'verify the container'() {
         await openTab('agentguard');
+        await ui.sees('only the kernel rules');
         await screenshot('overview');
         await ui.press('Verify');
         // The default targets are on the real internet.
@@ -150,7 +152,7 @@ const steps = {
         await openTab('Changes');
         await ui.press('Compare');
         await awaitProgress('Compare with Snapshot');
-        await ui.hasTooltip(`/srv/${hostile('name')}`);
+        await ui.hasTooltip(`/root/${hostile('name')}`);
         await screenshot('changes');
     },
 
@@ -161,7 +163,7 @@ const steps = {
         await ui.sees('Run 1 (hostile)', '<img src=x');
         await screenshot('run-report');
         await ui.openWindowTab('Changes');
-        await ui.sees(`/srv/${hostile('name')}`);
+        await ui.sees(`/root/${hostile('name')}`);
         await ui.openWindowTab('Output');
         await ui.sees(hostile('name'));
         await screenshot('run-output');
@@ -172,7 +174,7 @@ const steps = {
     },
 
     async 'run the doctor and open the container'() {
-        await page.click('.x-tree-node-text:text-matches("^Datacenter")');
+        await ui.select('Datacenter');
         await page.waitForSelector('.x-treelist-item-text:text-is("Cluster")');
         await openTab('agentguard');
         await ui.select('1 guarded container');
@@ -214,6 +216,9 @@ const steps = {
         await ui.answer('Stop guarding CT 101?', 'Yes');
         await awaitProgress('Disable Guard');
         await ui.sees('Not guarded');
+        await page.click('.x-treelist-item-text:text-is("Policy")');
+        await ui.sees('This container is not guarded.');
+        await screenshot('masked');
     },
 
     async close() {
