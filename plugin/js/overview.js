@@ -159,7 +159,7 @@ Ext.define('Agentguard.Overview', {
         );
         const refusal = status.last_refusal;
         return [
-            ['Egress mode', Format.egress(status.egress)],
+            ['Egress mode', status.quarantined ? 'None during the quarantine' : Format.egress(status.egress)],
             ['Profile', status.profile],
             ['Allowed domains', status.domains.join(', ')],
             ['Allowed addresses', status.doors.join(', ') || 'None; the local network is blocked'],

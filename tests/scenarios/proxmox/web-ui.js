@@ -186,12 +186,10 @@ const steps = {
         await closeWindow();
         await ui.select('Confined');
         await ui.press('Open');
-        await ui.sees('Container 101');
-        await ui.isLoaded();
+        await ui.sees('Container 101', 'The kernel enforces the policy');
     },
 
     async 'quarantine the container'() {
-        await openTab('agentguard');
         await ui.press('Quarantine');
         await ui.answer('Quarantine CT 101?', 'Yes');
         await awaitProgress('Quarantine');
