@@ -82,6 +82,7 @@ done <<'TABLE'
 target    POST ~/allow
 target    POST ~/allow     target=--inbound=3000
 target    POST ~/revoke    target=--help
+target    POST ~/allow     target=@nonesuch
 for       POST ~/allow     target=example.org for=soon
 inbound   POST ~/allow     target=example.org inbound=--yes
 target    GET  ~/entry     target=10.0.0.1/24

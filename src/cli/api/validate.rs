@@ -10,7 +10,7 @@ use clap::error::ErrorKind;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_plan::model::credentials::{self, NOT_SHOWN};
 use agentguard_plan::model::text::{join, sanitize};
-use agentguard_plan::policy::arguments;
+use agentguard_plan::policy::{DomainEntry, arguments};
 
 use crate::cli::args::{Cli, Command};
 use crate::cli::credentials::redact_arguments;
@@ -28,6 +28,20 @@ fn check_profile(name: &str) -> Result<(), String> {
         "choose one of {}; a profile with secrets, waivers or a chained script can only be assigned on the node",
         join(offered)
     ))
+}
+
+/// Fails if a comma-separated list names a preset that the policy does not have.
+fn check_presets(list: &str) -> Result<(), String> {
+    for entry in list.split(',').filter_map(|text| text.parse().ok()) {
+        if matches!(entry, DomainEntry::Preset(_))
+            && policy_store::policy().expand(&entry).is_empty()
+        {
+            return Err(format!(
+                "the policy has no preset `{entry}`, or it is empty"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Parses `agentguard COMMAND VMID ARGUMENT...`, and reports only an invalid value.
@@ -56,6 +70,9 @@ fn check_arguments(command: &str, arguments: &[&str]) -> Result<(), String> {
 fn check(route: &str, name: &str, value: &str) -> Result<(), String> {
     if credentials::has_key(value) {
         return Err(NOT_SHOWN.into());
+    }
+    if route != "revoke" && matches!(name, "target" | "domains") {
+        check_presets(value)?;
     }
     let option = format!("--{name}={value}");
     match (route, name) {

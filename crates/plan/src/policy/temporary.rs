@@ -31,7 +31,7 @@ pub fn parse_lifetime(text: &str) -> Result<u32, String> {
         0 => Err("the duration must be longer than zero".into()),
         seconds @ ..=MAX_LIFETIME => Ok(seconds),
         _ => Err(format!(
-            "the maximum is {}; omit --for to allow it permanently",
+            "the maximum is {}; give no duration to allow it permanently",
             format_seconds(MAX_LIFETIME)
         )),
     }

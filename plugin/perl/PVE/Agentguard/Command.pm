@@ -123,7 +123,8 @@ my sub log_report($result) {
     }
     for my $finding (($result->{findings} // [])->@*) {
         log_line("$finding->{severity}: $finding->{message}");
-        log_line("  $_: $finding->{$_}") for grep { defined $finding->{$_} } qw(because fix);
+        log_line("  because: $finding->{because}") if defined $finding->{because};
+        log_line("  fix: $_") for split /\n/, $finding->{fix} // '';
     }
     log_line($result->{message}) if defined $result->{message};
     return;
