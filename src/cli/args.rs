@@ -17,6 +17,7 @@ use super::create::{CreateArgs, RebuildArgs};
 use super::diff::DiffArgs;
 use super::domains::DomainsArgs;
 use super::exec::ExecArgs;
+use super::git::GitCommand;
 use super::log::LogArgs;
 use super::pending::PendingArgs;
 use super::run::RunArgs;
@@ -307,6 +308,9 @@ pub enum InternalCommand {
     /// Print the result for one of the Proxmox plugin's routes
     #[command(subcommand)]
     Api(ApiCommand),
+    /// Exchange a repository and its result with `git agentguard`
+    #[command(subcommand)]
+    Git(GitCommand),
     /// Print the file path of local:snippets/agentguard
     Snippet,
     /// Print the VMIDs of this node's guarded containers

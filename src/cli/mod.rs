@@ -15,6 +15,7 @@ mod doctor;
 mod domains;
 mod exec;
 mod explain;
+mod git;
 mod log;
 mod metrics;
 mod output;
@@ -283,6 +284,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
 fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
     match command {
         InternalCommand::Api(command) => api::run(command)?,
+        InternalCommand::Git(command) => git::run(command)?,
         InternalCommand::Snippet => {
             let path = pmxcfs::storages()?
                 .snippet(HOOKSCRIPT)

@@ -68,6 +68,9 @@ pub struct RunArgs {
     /// Write the full report to this file, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// The uploaded task, for `git agentguard`
+    #[arg(long, hide = true)]
+    git_task: Option<String>,
     #[command(flatten)]
     login: LoginArgs,
     #[command(flatten)]
@@ -113,16 +116,13 @@ fn options(args: &RunArgs, out: OutputFormat) -> Result<RunOptions> {
         let (guest, node) = split_path_pair(text, "--out /srv/app:./result")?;
         outputs.push(mapping(node, guest)?);
     }
-    let mut command = args.login.command(&args.command)?;
+    let command = args.login.command(&args.command)?;
     agentguard_admin::secret::refuse_subscription(
         args.vmid,
         command.environment.iter().map(|(_, value)| value),
     )?;
-    let first_directory = inputs.iter().find(|input| input.node.is_dir());
-    command.directory = command
-        .directory
-        .or(first_directory.map(|input| input.guest.clone().into()));
-    Ok(RunOptions {
+    let mut options = RunOptions {
+        git_task: None,
         source: args.vmid,
         name: args.name.clone(),
         command,
@@ -135,7 +135,14 @@ fn options(args: &RunArgs, out: OutputFormat) -> Result<RunOptions> {
         keep: args.keep,
         addresses: args.address.ip,
         max_bytes: args.size.max_size,
-    })
+    };
+    if let Some(id) = &args.git_task {
+        options.add_git_task(id)?;
+    }
+    let first_directory = options.inputs.iter().find(|input| input.node.is_dir());
+    let directory = first_directory.map(|input| input.guest.clone().into());
+    options.command.directory = options.command.directory.take().or(directory);
+    Ok(options)
 }
 
 /// Opens and truncates the report file, so that an earlier report is never mistaken for this run's.

@@ -48,6 +48,8 @@ pub enum Location {
     CopyRecord(Vmid),
     /// The directory with one subdirectory for each recorded run.
     RunsDir,
+    /// The directory with one subdirectory for each task from `git agentguard`.
+    GitTasksDir,
     /// The directory of the containers' logs.
     LogDir,
     /// The id of the container to which new log entries for a VMID belong.
@@ -111,6 +113,7 @@ impl fmt::Display for Location {
             Self::CopiesDir => write!(f, "{LIB}/copies"),
             Self::CopyRecord(vmid) => write!(f, "{LIB}/copies/{vmid}.json"),
             Self::RunsDir => write!(f, "{LIB}/runs"),
+            Self::GitTasksDir => write!(f, "{LIB}/git-tasks"),
             Self::LogDir => f.write_str(LOG),
             Self::LogOwner(vmid) => write!(f, "{LOG}/{vmid}.owner"),
             Self::DenialLedger(vmid) => write!(f, "{LOG}/{vmid}.pending"),

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io::Write;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -14,55 +12,18 @@ use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::plan::{Egress, WEB_PORTS};
-use agentguard_plan::model::text::sanitize;
 use agentguard_plan::policy::EffectivePolicy;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 use agentguard_sys::{files, sockets};
 
 use crate::exec::attach::{GuestCommand, Streams};
+use crate::exec::tail::OutputTail;
 use crate::exec::{CommandOutcome, OUTPUT_TIMEOUT, Supervision, running_init, supervise};
 
 const PROVISION_TIMEOUT: Duration = Duration::from_secs(3600);
-const MAX_TAIL: usize = 16 << 10;
 /// The number of output lines that an error quotes.
 const ERROR_LINES: usize = 6;
-
-/// A buffer that keeps the last `MAX_TAIL` bytes of a command's output.
-#[derive(Clone, Default)]
-struct OutputTail(Arc<Mutex<Vec<u8>>>);
-
-impl Write for OutputTail {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if let Ok(mut kept) = self.0.lock() {
-            kept.extend(bytes);
-            let excess = kept.len().saturating_sub(MAX_TAIL);
-            kept.drain(..excess);
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
-impl OutputTail {
-    /// Returns the last `count` lines, on one line.
-    fn last_lines(&self, count: usize) -> String {
-        let text = self
-            .0
-            .lock()
-            .map(|kept| String::from_utf8_lossy(&kept).into_owned())
-            .unwrap_or_default();
-        let lines: Vec<_> = text
-            .split(['\n', '\r'])
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .collect();
-        sanitize(&lines[lines.len().saturating_sub(count)..].join("; "))
-    }
-}
 
 /// Runs provisioning commands in the guest, and records the names and ports that they use.
 pub struct Provisioner<'a> {

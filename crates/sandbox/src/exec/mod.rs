@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod boot;
+pub(crate) mod tail;
 
 use std::time::{Duration, Instant};
 

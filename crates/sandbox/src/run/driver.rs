@@ -58,6 +58,10 @@ impl Driver<'_, '_> {
             RunAction::Execute => {
                 let outcome = session.execute(job);
                 job.record.ended = Some(clock::now());
+                let outcome = match &session.options.git_task {
+                    Some(task) => outcome.and_then(|()| session.collect_commits(job, task)),
+                    None => outcome,
+                };
                 job.record.phase = Phase::Inspecting;
                 outcome
             }

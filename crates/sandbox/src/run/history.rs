@@ -54,7 +54,7 @@ pub fn list(source: Option<Vmid>) -> Vec<RunRecord> {
     records
 }
 
-fn is_alive(owner: OwnerProcess) -> bool {
+pub(super) fn is_alive(owner: OwnerProcess) -> bool {
     process::start_time(owner.pid) == Some(owner.started)
 }
 

@@ -12,6 +12,7 @@ pub mod detach;
 mod dispose;
 pub mod driver;
 mod execute;
+pub mod git;
 pub mod history;
 mod job;
 pub(crate) mod lifecycle;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
 
+use super::git::task::GitTask;
 use super::record::RunName;
 use crate::copies::address_range::AddressRange;
 use crate::exec::attach::GuestCommand;
@@ -23,6 +24,8 @@ pub struct RunOptions {
     pub command: GuestCommand,
     pub inputs: Vec<Mapping>,
     pub outputs: Vec<Mapping>,
+    /// The task from `git agentguard`, if the run executes one.
+    pub git_task: Option<GitTask>,
     pub allow: Vec<AccessEntry>,
     pub limit: Option<Duration>,
     pub keep: bool,

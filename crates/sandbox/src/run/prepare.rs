@@ -347,6 +347,7 @@ impl RunSession<'_> {
     /// Creates and starts the copy, copies the inputs in, and marks the run as running.
     pub fn prepare(&mut self, job: &mut RunJob, steps: &mut Steps) -> Result<()> {
         let options = self.options;
+        options.assign_git_task(&job.record)?;
         let copying = CopyOptions {
             purpose: CopyPurpose::Run,
             addresses: options.addresses,
@@ -383,6 +384,9 @@ impl RunSession<'_> {
                 self.copy_in(job, &view, input)
             })?;
             self.require_not_interrupted()?;
+        }
+        if let Some(task) = &options.git_task {
+            steps.run_bare("check out the repository", || self.check_out(job, task))?;
         }
         steps.run_bare("save the state before the command", || {
             self.save_state_before(job, &view)

@@ -12,6 +12,7 @@ use agentguard_plan::model::text::{display_path, sanitize};
 use agentguard_proxy_protocol::Tokens;
 use agentguard_pve::id::Vmid;
 
+use super::git;
 use super::record::{Delivery, Phase, RunRecord};
 
 const MAX_DENIED: usize = 10_000;
@@ -160,7 +161,10 @@ impl RunReport {
             .outputs
             .iter()
             .filter(|output| output.delivery == Delivery::Delivered);
-        let is_lost = |change| !is_below(change, delivered.clone().map(|output| &output.guest));
+        let covered: Vec<_> = delivered
+            .map(|output| git::covered_by(&output.guest))
+            .collect();
+        let is_lost = |change| !is_below(change, &covered);
         self.discarded = record.phase == Phase::Finished
             && self
                 .changes
