@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use agentguard_guestfs::changes::render::{file_lines, groups, unlisted};
 use agentguard_guestfs::changes::{ChangeCategory, ContainerChanges, FileChange};
 use agentguard_plan::model::text::{count, display_path, join, shell_quote};
+use agentguard_sandbox::run::git;
 use agentguard_sandbox::run::record::{KeepReason, RunRecord};
 use agentguard_sandbox::run::report::{Requests, RunReport, is_below};
 
@@ -99,7 +100,10 @@ fn change_lines(record: &RunRecord, report: &RunReport, changes: &ContainerChang
 /// Returns a warning if changes to the user's files were discarded with the copy. Without any
 /// `--out`, every change outside the dotfiles counts.
 fn discard_warning(record: &RunRecord, report: &RunReport) -> Option<String> {
-    let outputs = || record.outputs.iter().map(|output| &output.guest);
+    let outputs = record.outputs.iter();
+    let covered: Vec<_> = outputs
+        .map(|output| git::covered_by(&output.guest))
+        .collect();
     let matters = |change: &&FileChange| {
         is_user_change(record, change) || (record.outputs.is_empty() && !is_dotfile(change))
     };
@@ -107,7 +111,7 @@ fn discard_warning(record: &RunRecord, report: &RunReport) -> Option<String> {
     let lost: Vec<_> = files
         .iter()
         .filter(matters)
-        .filter(|change| !is_below(change, outputs()))
+        .filter(|change| !is_below(change, &covered))
         .collect();
     let example = lost
         .iter()
@@ -229,7 +233,8 @@ pub fn details(record: &RunRecord, report: &RunReport) -> Vec<String> {
         .unwrap_or_default();
     lines.extend(discard_warning(record, report));
     lines.extend(network_lines(report));
-    for copied in &report.copied_out {
+    // `git agentguard` reports where its own result goes.
+    for copied in report.copied_out.iter().filter(|it| it.from != git::RESULT) {
         lines.push(format!(
             "  Copied out: {} to {}, {}",
             copied.from,

@@ -2,6 +2,8 @@
 # Takes the real agents in $AGENTS from `secret set` to a commit, on a real Debian guest. tests/agents/run runs this.
 # shellcheck source=../scenarios/lib/all.sh
 . /opt/tests/scenarios/lib/all.sh
+# shellcheck source=../scenarios/lib/laptop.sh
+. /opt/tests/scenarios/lib/laptop.sh
 # shellcheck source=lib/internet.sh
 . "$(dirname "$0")/lib/internet.sh"
 # shellcheck source=lib/terminal.sh
@@ -63,6 +65,16 @@ if [[ ,$AGENTS, == *,codex,* ]]; then
 fi
 
 [[ ,$AGENTS, == *,claude,* ]] || exit 0
+
+step "A task goes in from a laptop's repository, and its conversation can be continued"
+set_up_laptop
+git=("${laptop[@]}" git -C /root/app)
+ok "${git[@]}" agentguard run box --name task -- claude -p 'RUN[[echo first-task >file && git add file && git commit -qm work]]'
+same "the branch" "$(git -C /root/app log --format='%ae %s' HEAD..agent/task)" 'pat@example.org work'
+ok "${git[@]}" agentguard run box --name task -- claude --continue -p 'SHOUT[[again]]'
+holds "the model got the earlier conversation" grep -q first-task /var/log/node/api.anthropic.com.json
+billed_to "${api_keys[anthropic]}" api.anthropic.com
+
 login_token='sk-ant-oat01-made-up-[0-9_]+'
 export CLAUDE_CODE_OAUTH_TOKEN=$subscription_token
 

@@ -97,6 +97,7 @@ same "the continued work" "$(git show agent/fix:continued) $(git rev-parse agent
 
 # begin_task NAME SCRIPT: starts a run in its own process group, and waits for its command.
 begin_task() {
+    rm -f /root/said
     setsid env --default-signal "${run[@]}" --name "$1" -- sh -c "$2" </dev/null >/root/said 2>&1 &
     runner=$!
     eventually "its command runs" grep -qsx ready /root/said

@@ -11,6 +11,8 @@ set_up_laptop() {
     # shellcheck disable=SC2016 # the wrapper expands it
     printf '#!/bin/sh\nexec $LAPTOP_SHELL /usr/bin/git-agentguard "$@"\n' >/root/laptop/git-agentguard
     chmod +x /root/laptop/git-agentguard
+    # The laptop is on another subnet, so a start would otherwise be refused as a lockout.
+    ok agentguard datacenter allow 192.168.20.30 --yes
     printf '[user]\nname = "Pat O'\''Neil"\nemail = pat@example.org\n[agentguard]\nhost = root@192.168.10.5\n[init]\ndefaultBranch = main\n' \
         >/root/laptop/gitconfig
     export GIT_CONFIG_GLOBAL=/root/laptop/gitconfig

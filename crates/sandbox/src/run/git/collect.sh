@@ -14,7 +14,7 @@ rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
 # git would record a new nested repository without its files, so its .git is moved aside.
 # shellcheck disable=SC2016 # the inner shell expands it
 git ls-files -z --others --exclude-standard | xargs -0 -r sh -ec 'for path; do
-    case $path in */) find "./$path" -name .git -prune -exec sh -ec "mv \"\$0\" \"\$(mktemp -d .git/nested.XXXXXX)\"" {} ";" ;; esac
+    case $path in */) find "./$path" -name .git -prune -exec sh -ec "mv \"\$0\" \"\$(mktemp -d .git/nested.XXXXXX)/git\"" {} ";" ;; esac
 done' sh
 git add --all
 tree=$(git write-tree)

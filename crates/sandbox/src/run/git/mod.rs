@@ -25,7 +25,8 @@ use task::{GitTask, TaskRun};
 /// The repository's path in the copy. It never varies, because agents find a conversation by its
 /// directory.
 pub const WORK_TREE: &str = "/srv/task";
-const RESULT: &str = "/srv/task/.git/agentguard-result";
+/// The path in the copy to which the result is written.
+pub const RESULT: &str = "/srv/task/.git/agentguard-result";
 const CHECK_OUT: &str = include_str!("check-out.sh");
 const COLLECT: &str = include_str!("collect.sh");
 /// The exit status of `collect.sh` if some commits are not in the result.
