@@ -45,11 +45,14 @@ task='echo "in $(eval "$1")"; test ! -e .env && test -z "$(git remote)" || exit 
     printf %s "$2" >argument; cat >input; echo "$MADE_UP" >variable
     git add argument && git commit --quiet --message work argument
     random-repository $3 30; echo "out $(eval "$1")"
-    git init --quiet nested && touch nested/file
+    git init --quiet nested && touch nested/file && git -C nested add file
+    git -C nested -c user.name=a -c user.email=a@example.org commit --quiet --message nested && git add nested
     mkdir -p ~/.claude/projects && echo said >~/.claude/projects/talk; exit 7'
 MADE_UP="a 'key'" exits 7 sh -c 'echo piped | "$@"' - "${run[@]}" --name fix --env MADE_UP -- sh -c "$task" - "$manifest" "$odd" $((seed + 3))
 says "^in $sent" 'the result is the branch agent/fix'
 omits 'discarded'
+says 'the copy is kept, because the result lacks'
+ok agentguard destroy 100 --yes
 left=$(sed -n 's/^out //p' <<<"$out")
 same "the user's tree, index and branch" "$(users_state)" "$before"
 same "the commits" "$(git log --format='%an <%ae> %s' HEAD..agent/fix)" \
@@ -124,7 +127,7 @@ says 'vendored is a submodule'
 rm -rf vendored
 echo '*.log filter=lfs' >.gitattributes
 exits 125 "${run[@]}" -- true
-says 'added.log is stored with Git LFS'
+says 'added.log is stored with the filter lfs'
 rm .gitattributes
 sed -i 's/^protocol=1/protocol=0/' /usr/bin/git-agentguard
 exits 125 "${run[@]}" -- true

@@ -29,8 +29,9 @@ pub const WORK_TREE: &str = "/srv/task";
 pub const RESULT: &str = "/srv/task/.git/agentguard-result";
 const CHECK_OUT: &str = include_str!("check-out.sh");
 const COLLECT: &str = include_str!("collect.sh");
-/// The exit status of `collect.sh` if some commits are not in the result.
-const HAS_OTHER_COMMITS: u8 = 3;
+/// The exit status of `collect.sh` if the copy has work that the result lacks.
+const HAS_OTHER_WORK: u8 = 3;
+const COLLECT_ATTEMPTS: u32 = 5;
 const GIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Returns the path in the copy whose changes an output delivers.
@@ -146,15 +147,24 @@ impl RunSession<'_> {
 
     /// Commits what the command left, and packs the result for the run's first output.
     pub(super) fn collect_commits(&mut self, job: &mut RunJob, task: &GitTask) -> Result<()> {
-        // A signal that was meant for the command must not prevent its work from being collected.
-        if let Some(signals) = &mut self.signals {
-            signals.pending();
-        }
-        match self.run_git_script(job, COLLECT, &[RESULT, &task.origin.head])? {
+        // A signal that was meant for the command must not prevent its work from being collected,
+        // so the script is repeated if one ends it.
+        let mut attempts = 0;
+        let outcome = loop {
+            if let Some(signals) = &mut self.signals {
+                signals.pending();
+            }
+            attempts += 1;
+            match self.run_git_script(job, COLLECT, &[RESULT, &task.origin.head])? {
+                (129..=159, _) if attempts < COLLECT_ATTEMPTS => {}
+                outcome => break outcome,
+            }
+        };
+        match outcome {
             (0, _) => {}
-            (HAS_OTHER_COMMITS, _) => {
+            (HAS_OTHER_WORK, _) => {
                 job.record.keep = true;
-                let note = "another branch or a stash has commits that the result lacks, so the copy is kept";
+                let note = "the copy is kept, because the result lacks another branch, a stash, a worktree or a nested repository";
                 job.report.notes.push(note.into());
             }
             (_, output) => bail!("cannot collect the commits: {output}"),
