@@ -23,6 +23,7 @@ use super::run::RunArgs;
 use super::runs::RunsCommand;
 use super::secret::SecretCommand;
 use super::set::SetArgs;
+use super::ssh::{SshCommand, SshConfigArgs};
 use super::verify::TargetArgs;
 
 const AFTER_HELP: &str = "\
@@ -68,6 +69,12 @@ pub enum Command {
     Runs(RunsCommand),
     /// Run a command or a shell in a running container, with a login environment
     Exec(ExecArgs),
+    /// Print a block for ~/.ssh/config, with which `ssh HOSTNAME.agentguard` reaches any sandbox
+    ///
+    /// The connection passes through this node, so the sandbox needs no inbound port and no known
+    /// address. A stopped sandbox is started, and a quarantined one is refused. Put the block at
+    /// the top of ~/.ssh/config on your own machine, which needs OpenSSH 8.5 or later.
+    SshConfig(SshConfigArgs),
     /// Copy files or directories to or from a container, or from a snapshot
     ///
     /// For example, to restore one file: agentguard cp 101@base:/etc/hosts 101:/etc/hosts
@@ -332,6 +339,9 @@ pub enum InternalCommand {
     Proxy { vmid: Vmid },
     /// Finish runs whose process has exited, and remove their copies
     Reap,
+    /// Serve the commands in the block that `ssh-config` prints
+    #[command(subcommand)]
+    Ssh(SshCommand),
     /// Parse one DHCP reply, for the service
     Lease,
     /// Disable the datacenter firewall again unless the trial is confirmed

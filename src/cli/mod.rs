@@ -25,6 +25,7 @@ mod runs;
 mod secret;
 mod set;
 mod snapshots;
+mod ssh;
 mod status;
 mod values;
 mod verify;
@@ -274,6 +275,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Quarantine(args) => change_one(args, out, followers::quarantine),
         Command::Release(args) => change_one(args, out, followers::release),
         Command::Datacenter(command) => datacenter::run(command, out),
+        Command::SshConfig(args) => ssh::config(args, out),
         Command::Doctor => doctor::run(out),
         Command::Internal(command) => internal(command, out),
     }?;
@@ -323,6 +325,7 @@ fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
             );
         }
         InternalCommand::Proxy { vmid } => agentguard_service::supervisor::run(vmid)?,
+        InternalCommand::Ssh(command) => ssh::run(command)?,
         InternalCommand::Lease => agentguard_service::notices::parse_in_sandbox()?,
         InternalCommand::Resolver => match agentguard_service::dns::resolver::run()? {},
     }

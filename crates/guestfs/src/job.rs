@@ -56,6 +56,8 @@ pub enum WorkerJob {
     InstallTrust(TrustConfig),
     /// Describes the trust settings that lack this CA certificate.
     CheckTrust(String),
+    /// Reads what an SSH client needs to know about the guest.
+    InspectSshServer,
 }
 
 /// The request passed to a worker as its only argument.

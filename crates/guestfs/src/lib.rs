@@ -26,6 +26,7 @@
 //! | Finding changes | [`changes`], [`compare`], `walk`, `patch`, `packages`, [`listing`], `traces` |
 //! | Informing the agent | [`briefing`] |
 //! | Configuring a guest | `identity`, [`trust`], [`placeholders`] |
+//! | Logging in | [`ssh_server`] |
 
 pub mod briefing;
 pub mod changes;
@@ -48,6 +49,7 @@ pub mod placeholders;
 mod sanitize;
 mod saved;
 pub mod spool;
+pub mod ssh_server;
 #[cfg(test)]
 mod tests;
 mod traces;

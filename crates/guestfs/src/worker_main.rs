@@ -16,6 +16,7 @@ use agentguard_sys::fs::Owner;
 use agentguard_sys::sandbox;
 
 use crate::job::{AGENT, NewIdentity, NewOwner, WorkerJob, WorkerRequest};
+use crate::ssh_server::SshServer;
 use crate::unpack::{self, FileOwnership};
 use crate::worker_error::WorkerError;
 use crate::{briefing, compare, extract, identity, listing, logins, pack, patch, traces, trust};
@@ -131,6 +132,9 @@ fn work(request: &str) -> Result<Value> {
         }
         WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
         WorkerJob::CheckTrust(certificate) => json!(trust::check(&certificate)?),
+        WorkerJob::InspectSshServer => {
+            json!(SshServer::read(&root, account(&root, Some(AGENT)).is_ok()))
+        }
         WorkerJob::ResetIdentity => {
             let new: NewIdentity = serde_json::from_reader(std::io::BufReader::new(socket))?;
             identity::reset_identity(&new)?;

@@ -1,5 +1,5 @@
 //! The commands that create, copy and run sandboxes: `create`, `rebuild`, `exec`, `cp`, `diff`,
-//! `clone`, `run` and `destroy`.
+//! `clone`, `run`, `ssh-config` and `destroy`.
 
 pub mod agents;
 pub mod copies;
@@ -16,5 +16,6 @@ pub mod policy;
 pub mod reap;
 pub mod rebuild;
 pub mod run;
+pub mod ssh;
 #[cfg(test)]
 mod tests;

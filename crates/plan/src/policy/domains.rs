@@ -193,6 +193,8 @@ mod tests {
             &format!("{ALLOWLIST}domains = ['@claude', '@gemini', '@copilot', '@github']"),
         );
         assert_eq!(all.domains.len(), 20);
+        let vscode = plan(STATIC, &format!("{ALLOWLIST}domains = ['@vscode']"));
+        assert_eq!(vscode.domains.len(), 2);
         let error = |text: &str| {
             Policy::parse(text.as_bytes())
                 .errors(vmid())

@@ -12,6 +12,7 @@ use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc::{self, Init};
 use agentguard_guard::node::filter::records;
 use agentguard_guard::warm_up::await_network;
+use agentguard_plan::judge::facts::Container;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::{Signal, Signals, is_termination_signal};
@@ -72,6 +73,17 @@ pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
              and if a bridge has no DHCP server, use --ip"
         );
     }
+}
+
+/// Waits for the network of a container that started less than `BOOT_TIMEOUT` ago. A timeout is not
+/// an error, because a shell is still useful without a network.
+pub(crate) fn await_network_if_booting(container: &Container) -> Result<()> {
+    let timeout = BOOT_TIMEOUT.saturating_sub(running_init(container.vmid)?.age());
+    if !timeout.is_zero() {
+        restore_rules(container.vmid)?;
+        await_network(container, timeout)?;
+    }
+    Ok(())
 }
 
 /// Runs a command in the container if it is confined, and forwards this process's signals to the
@@ -159,12 +171,7 @@ pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
         "CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files"
     );
     ensure!(!container.is_quarantined, quarantined);
-    let timeout = BOOT_TIMEOUT.saturating_sub(running_init(vmid)?.age());
-    if !timeout.is_zero() {
-        restore_rules(vmid)?;
-        // Continue even without a network, because a shell is still useful then.
-        await_network(&container, timeout)?;
-    }
+    await_network_if_booting(&container)?;
     let (ending, mut output) = supervise(
         vmid,
         job,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -45,9 +46,9 @@ pub fn cluster(here: &str) -> Result<Cluster> {
     })
 }
 
-/// Returns the agentguard version on a peer, or `None` if it is not installed. Uses SSH, as
-/// Proxmox's own tools do.
-pub fn version(name: &str, member: &ClusterMember) -> Result<Option<String>> {
+/// Builds the command that runs `shell_command` as root on a peer. Uses SSH, as Proxmox's own tools
+/// do.
+pub fn ssh(name: &str, member: &ClusterMember, shell_command: &str) -> Result<Command> {
     let address: IpAddr = member
         .ip
         .as_ref()
@@ -55,8 +56,11 @@ pub fn version(name: &str, member: &ClusterMember) -> Result<Option<String>> {
         .context("the node has no known address")?;
     let mut ssh = run::system("ssh");
     ssh.args([
+        "-T",
         "-o",
         "BatchMode=yes",
+        "-o",
+        "ServerAliveInterval=15",
         "-o",
         "ConnectTimeout=5",
         "-o",
@@ -71,7 +75,13 @@ pub fn version(name: &str, member: &ClusterMember) -> Result<Option<String>> {
             "GlobalKnownHostsFile=none",
         ]);
     }
-    ssh.args([&format!("root@{address}"), "/usr/sbin/agentguard --version"]);
+    ssh.args([&format!("root@{address}"), shell_command]);
+    Ok(ssh)
+}
+
+/// Returns the agentguard version on a peer, or `None` if it is not installed.
+pub fn version(name: &str, member: &ClusterMember) -> Result<Option<String>> {
+    let mut ssh = ssh(name, member, "/usr/sbin/agentguard --version")?;
     let output = run::capture(&mut ssh, "", Duration::from_secs(15))?;
     match output.status.code() {
         Some(0) => Ok(output
