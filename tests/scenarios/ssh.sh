@@ -36,8 +36,9 @@ says 'CT 102 is not guarded'
 holds "CT 102 is still stopped" is_down 102
 
 step "The guest gets git, SFTP, the user agent, and a new host key at the next start"
-mapfile -t libraries < <(ldd /usr/bin/git | grep -oP '=> /\K\S+')
-tar --create --dereference --directory / usr/bin/git "${libraries[@]}" | in_guest 'tar -xkf - -C / 2>/dev/null || true'
+for file in /usr/bin/git $(ldd /usr/bin/git | grep -oP '=> \K/\S+'); do
+    in_guest "[ -e $file ] || { cat >$file; chmod 755 $file; }" <"$file"
+done
 ssh-keygen -q -t ed25519 -N '' -f new_key
 in_guest 'cat >/etc/sshd/host_key' <new_key
 in_guest "mkdir -p /etc/ssh /home/agent; cat >$public_key" <new_key.pub
@@ -50,6 +51,11 @@ in_guest 'echo "Subsystem sftp internal-sftp" >>/etc/sshd/config
     chown -R 1000:1000 /home/agent' </dev/null
 stop 101
 guard 101
+
+step "The reason for a refused start reaches the client"
+exits 255 "${laptop[@]}" ssh claude.agentguard true
+says 'would lock you out' 'agentguard datacenter allow 192.168.20.30'
+ok agentguard datacenter allow 192.168.20.30 --yes
 
 step "A login starts the stopped sandbox, which has no inbound port"
 # shellcheck disable=SC2016 # the guest's shell expands it
