@@ -36,13 +36,21 @@ says 'CT 102 is not guarded'
 holds "CT 102 is still stopped" is_down 102
 
 step "The guest gets git, SFTP, the user agent, and a new host key at the next start"
-for file in /usr/bin/git $(ldd /usr/bin/git | grep -oP '=> \K/\S+'); do
-    in_guest "[ -e $file ] || { cat >$file; chmod 755 $file; }" <"$file"
-done
+# The node's git brings its own libraries, which may be newer than the guest's.
+mkdir git
+mapfile -t libraries < <(ldd /usr/bin/git | grep -oP '/\S+(?= \(0x)')
+cp /usr/bin/git "${libraries[@]}" git/
+tar --create git | in_guest 'tar -xf - -C /usr/lib'
+in_guest 'cat >/usr/bin/git' <<'SCRIPT'
+#!/bin/sh
+exec /usr/lib/git/ld-linux* --argv0 "$0" --library-path /usr/lib/git /usr/lib/git/git "$@"
+SCRIPT
 ssh-keygen -q -t ed25519 -N '' -f new_key
 in_guest 'cat >/etc/sshd/host_key' <new_key
 in_guest "mkdir -p /etc/ssh /home/agent; cat >$public_key" <new_key.pub
+# On Proxmox's own code, only root can enter the root directory of a new btrfs subvolume.
 in_guest 'echo "Subsystem sftp internal-sftp" >>/etc/sshd/config
+    chmod 755 / /usr/bin/git
     ln -s git /usr/bin/git-receive-pack
     echo agent:x:1000:1000::/home/agent:/bin/bash >>/etc/passwd
     echo "agent:*:19000:0:99999:7:::" >>/etc/shadow
