@@ -101,6 +101,9 @@ says 'ssh root@claude.agentguard'
 touch /root/a.agentguard a.agentguard
 exits 255 "${laptop[@]}" ssh '?.agentguard' true
 says "invalid value '\?\.agentguard'"
+printf 'Include agentguard\nHost *\nRemoteForward 7000 127.0.0.1:7\n' >/root/.ssh/config
+exits 255 "${laptop[@]}" ssh root@claude.agentguard true
+says 'a RemoteForward in'
 printf 'Host *\nForwardAgent yes\nMatch all\nInclude agentguard\n' >/root/.ssh/config
 exits 255 "${laptop[@]}" ssh root@claude.agentguard true
 says 'move the agentguard block to the top'

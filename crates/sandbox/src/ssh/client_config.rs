@@ -82,7 +82,10 @@ fn render(via: &NodeLogin) -> String {
     // `ssh` uses the first value that it finds, so an earlier `Host *` entry can override the block.
     let require_no_forwarding = "[ $(ssh -G -- \"$1\" | grep -Ecx \"forward(agent|x11) no\") = 2 ] || \
          { echo \"agentguard: ForwardAgent or ForwardX11 is on for $1; move the agentguard block \
-         to the top of ~/.ssh/config\" >&2; exit 1; }";
+         to the top of ~/.ssh/config\" >&2; exit 1; }; \
+         ! ssh -G -- \"$1\" | grep -q \"^remoteforward \" || \
+         { echo \"agentguard: a RemoteForward in ~/.ssh/config applies to $1; exclude that host \
+         from it\" >&2; exit 1; }";
     // The host and the user reach each shell in single quotes, and the block does not match if they
     // contain one. `ssh` splits KnownHostsCommand itself, and requires an absolute path. The final
     // `Match all` keeps the settings that follow the block global.
@@ -94,6 +97,7 @@ Match host "*{SUFFIX},!*'*" user "*,!*'*"
     Port 22
     ForwardAgent no
     ForwardX11 no
+    GSSAPIDelegateCredentials no
     ConnectTimeout 600
     StrictHostKeyChecking yes
     UserKnownHostsFile /dev/null
