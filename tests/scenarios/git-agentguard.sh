@@ -52,8 +52,8 @@ MADE_UP="a 'key'" exits 7 sh -c 'echo piped | "$@"' - "${run[@]}" --name fix --e
 says "^in $sent" 'the result is the branch agent/fix'
 omits 'discarded'
 says 'the copy is kept, because the result lacks'
-ok agentguard destroy 100 --yes
 left=$(sed -n 's/^out //p' <<<"$out")
+ok agentguard destroy 100 --yes
 same "the user's tree, index and branch" "$(users_state)" "$before"
 same "the commits" "$(git log --format='%an <%ae> %s' HEAD..agent/fix)" \
     "Pat O'Neil <pat@example.org> Add the changes that were left uncommitted"$'\n'"Pat O'Neil <pat@example.org> work"

@@ -133,13 +133,16 @@ fn forward_output(
         if is_last_round {
             left = left.saturating_sub(length);
         }
+        let mut outlives_reader = false;
         if let Some((recorder, stream)) = &to.recorder {
-            recorder
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .record(*stream, &buffer[..length]);
+            let mut recorder = recorder.lock().unwrap_or_else(PoisonError::into_inner);
+            recorder.record(*stream, &buffer[..length]);
+            outlives_reader = recorder.outlives_reader;
         }
-        outcome = outcome.and_then(|()| to.sink.write_all(&buffer[..length]));
+        outcome = outcome.and_then(|()| match to.sink.write_all(&buffer[..length]) {
+            Err(error) if outlives_reader && error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            result => result,
+        });
         // A recorded command continues after a write error such as a full disk, because its output
         // is not lost.
         if outcome

@@ -23,6 +23,9 @@ fn segment_path(directory: &Path, index: u64) -> PathBuf {
 
 /// Writes a command's output to segment files.
 pub struct Recorder {
+    /// Whether the command continues when the reader of its output goes away, instead of receiving
+    /// SIGPIPE.
+    pub outlives_reader: bool,
     directory: PathBuf,
     index: u64,
     size: u64,
@@ -34,6 +37,7 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(directory: PathBuf) -> Self {
         Self {
+            outlives_reader: false,
             directory,
             index: 0,
             size: 0,

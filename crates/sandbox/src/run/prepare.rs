@@ -195,6 +195,9 @@ pub fn register(options: &RunOptions) -> Result<(RunJob, RunSession<'_>)> {
             stays_frozen: false,
         })
     })?;
+    let mut recorder = Recorder::new(store::path(record.number, "."));
+    // A task's output goes through an SSH connection, whose loss must not end the task.
+    recorder.outlives_reader = options.git_task.is_some();
     let session = RunSession {
         options,
         origin: None,
@@ -205,7 +208,7 @@ pub fn register(options: &RunOptions) -> Result<(RunJob, RunSession<'_>)> {
         in_base: Vec::new(),
         unsnapshotted: Vec::new(),
         since: (0, 0),
-        recorder: Arc::new(Mutex::new(Recorder::new(store::path(record.number, ".")))),
+        recorder: Arc::new(Mutex::new(recorder)),
         output: PendingOutput::default(),
     };
     let mut job = RunJob::new(record, lock);
