@@ -1,6 +1,6 @@
 #!/bin/bash
 # Tests `git agentguard` from the host `admin`, under dash and bash. GIT_SEED selects the random repository.
-# slow: 45 s
+# slow: 50 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
@@ -120,6 +120,11 @@ kill -KILL -- "-$runner"
 ok "${laptop[@]}" git agentguard fetch dropped
 same "the work" "$(git show agent/dropped:work)" $'early\nlate'
 
+step "A command gets the terminal, and its work is fetched after --for ends it"
+exits 143 "${laptop[@]}" script --quiet --return /dev/null \
+    --command "git agentguard run box --name typed --for 1s -- sh -c 'test -t 0 && test -t 1 && echo terminal >work; exec sleep 100'"
+same "the work" "$(git show agent/typed:work)" terminal
+
 step "What cannot work is refused before a run starts"
 git init --quiet vendored && git -C vendored commit --quiet --allow-empty --message x
 exits 125 "${run[@]}" -- true
@@ -132,4 +137,4 @@ rm .gitattributes
 sed -i 's/^protocol=1/protocol=0/' /usr/bin/git-agentguard
 exits 125 "${run[@]}" -- true
 says 'version 0, and the node version 1; update it: scp'
-holds "no other run was started" last_run_is '.run == 4'
+holds "no other run was started" last_run_is '.run == 5'
