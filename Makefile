@@ -9,8 +9,8 @@ NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
 RELEASES := d15383f 915461c
 OLD_DEBS := $(RELEASES:%=target/deb/release-%.deb)
 
-# These scenarios also run in a VM, on a distribution's kernel. See docs/lab.md.
-VM_SCENARIOS := by-name hook vlan bond flush
+# These scenarios also run in a VM, on a distribution's kernel. The longest come first. See docs/lab.md.
+VM_SCENARIOS := flush by-name hook vlan bond
 
 # The Debian releases on which `test-agents` runs, each with its agents. Debian 12's Node.js is too old for Gemini CLI.
 GUESTS := 12:claude,codex 13:claude,codex,gemini
