@@ -15,7 +15,7 @@ IFS=, read -ra agents <<<"${AGENTS:?}"
 make_repository /root/app
 
 step "The commands secret set, create and run produce a commit"
-same "the apt mirror's SRV record" "$(dig +short SRV _http._tcp.deb.debian.org)" '0 0 80 debian.example.net.'
+same "the apt mirror's SRV record" "$(dig +short SRV _http._tcp.deb.example.org)" '0 0 80 debian.example.net.'
 create_sandbox box "${agents[@]}"
 omits 'github|nodejs\.org'
 for agent in "${agents[@]}"; do

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034 # the scripts that source this file use the names
-# Serves the package mirrors and the mock model APIs from the `internet` host, under their public names. This file
-# needs only a node that tests/agents/node started.
+# Serves the package mirrors and the mock model APIs from the `internet` host. The APIs have their public names. This
+# file needs only a node that tests/agents/node started.
 
 agents_dir=/opt/tests/agents
 mirror_log=/var/log/node/mirror
@@ -12,7 +12,7 @@ declare -A api_keys=([anthropic]=sk-ant-api03-made-up-key [openai]=sk-proj-made-
 subscription_token=sk-ant-oat01-made-up-token
 
 mirror_address=203.0.113.20
-mirror_names=(deb.debian.org security.debian.org debian.example.net registry.npmjs.org pypi.org files.pythonhosted.org)
+mirror_names=(deb.example.org security.example.org debian.example.net npm.example.org pip.example.org wheels.example.org)
 models_address=203.0.113.21
 models_names=(api.anthropic.com mcp-proxy.anthropic.com claude.ai claude.com platform.claude.com downloads.claude.ai
     raw.githubusercontent.com api.openai.com auth.openai.com chatgpt.com ab.chatgpt.com generativelanguage.googleapis.com
@@ -57,7 +57,7 @@ serve_internet() {
     serve_names mirror 8100 $mirror_address "${mirror_names[@]}"
     serve_names models 8200 $models_address "${models_names[@]}"
     # As with Debian's mirrors, apt connects to the target of the SRV record and never looks up the mirror's own name.
-    restart_resolver --srv-host=_http._tcp.{deb,security}.debian.org,debian.example.net,80
+    restart_resolver --srv-host=_http._tcp.{deb,security}.example.org,debian.example.net,80
 }
 
 # offer_template RELEASE: makes the real Debian template the node's only standard one, and sets $template.
