@@ -1,6 +1,5 @@
 #!/bin/bash
 # Measures what a 200 MB repository adds to `git agentguard run`.
-# shellcheck disable=SC2016 # the wrapper expands it
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=../scenarios/lib/laptop.sh
@@ -20,8 +19,6 @@ for size in 1 200; do
     git -C /root/$size commit --quiet --message first
     git -C /root/$size repack -adq
 done
-# Record the peak memory use of each command on the node.
-replace /usr/sbin/agentguard 'exec /usr/bin/time --append --output /root/memory --format %M "$0.real" "$@"'
 
 once() {
     if [ "$1" = clone ]; then
@@ -29,12 +26,23 @@ once() {
         rm -rf /srv/pool/clone
         return
     fi
-    : >/root/memory
     timed "$1" "${laptop[@]}" git -C "/root/$1" agentguard run box --name "round-$RANDOM" -- touch new
-    sort --numeric-sort /root/memory | tail -n 1 | sample "memory-$1"
 }
 interleave 3 once clone 1 200
 added=$(calculate "$(median 200) - $(median 1)" 0)
 result "time that 200 MB add, against git clone --no-local, ms ($added / $(calculate "$(median clone)" 0))" \
     "$(calculate "$added / $(median clone)")" '<= 1.5'
+
+# Sample agentguard's own processes. The resource usage of `run` would include the guest's git.
+for size in 1 200; do
+    once $size &
+    round=$!
+    while [ -d /proc/$round ]; do
+        for pid in $(pgrep --full '^(/usr/sbin/)?agentguard (run|internal (git|files)) '); do
+            awk '/^VmHWM/ { print $2 }' "/proc/$pid/status" 2>/dev/null || true
+        done
+        sleep 0.02
+    done | sort --numeric-sort | tail -n 1 | sample "memory-$size"
+    holds "the run succeeded" wait $round
+done
 ratio "the node's peak memory use with 200 MB, against 1 MB, KiB" memory-200 memory-1 '<= 1.1'
