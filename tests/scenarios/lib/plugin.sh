@@ -28,7 +28,7 @@ start_web_ui() {
 
 # log_in USER: gets a ticket for the user's later requests.
 log_in() {
-    api_headers[$1]=$(curl --silent --fail --insecure --max-time 60 --data "username=$1&password=$api_password" $api_url/access/ticket |
+    api_headers[$1]=$(curl --silent --show-error --fail --insecure --max-time 60 --data "username=$1&password=$api_password" $api_url/access/ticket |
         jq --raw-output '.data | "Cookie: PVEAuthCookie=\(.ticket)\nCSRFPreventionToken: \(.CSRFPreventionToken)"')
     holds "$1 can log in" test -n "${api_headers[$1]}"
 }
