@@ -79,7 +79,7 @@ fn automatic_snapshot_time(name: &str) -> Option<OffsetDateTime> {
 pub enum SnapshotRole {
     Base,
     Start,
-    /// Taken of the running container, because of `snapshot_interval`.
+    /// A periodic snapshot of a running container, as configured by `snapshot_interval`.
     Interval,
     Manual,
     Quarantine,

@@ -42,7 +42,7 @@ impl TemporaryGrant {
     }
 }
 
-/// One way in which the lookup of a name opens its addresses.
+/// The access that one allowlist entry grants to the addresses of a resolved name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Admission {
     /// The deadline of the entry that allows the name, or `None` if the entry is permanent.

@@ -144,7 +144,7 @@ impl RedirectTarget {
         changes
     }
 
-    /// Builds the rules that translate the copies. A nested container cannot exchange packets with
+    /// Builds the rules that apply NAT to the duplicated packets. A nested container cannot reach
     /// 127.0.0.1, so its connections go to `address`.
     fn translation_rules(&self, address: Option<Ipv4Addr>) -> Vec<Rule> {
         let mut rules = Vec::new();

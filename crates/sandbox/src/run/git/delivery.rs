@@ -99,26 +99,23 @@ pub fn await_result(
         let ended = files::poll(WAIT_LIMIT, has_ended)?;
         ensure!(ended.is_some(), "{record} is still active; try again later");
     }
-    let state = match record_of(&task)? {
-        _ if task.is_fetched => ResultState::Fetched,
-        Some(record) if record.undelivered().next().is_some() => {
-            match record.vmid().filter(|_| record.kept.is_some()) {
-                Some(vmid) if !task.result().exists() => bail!(
-                    "{record} has no result, but its work is in {WORK_TREE} in CT {vmid}; see `agentguard runs show {}`",
-                    record.number
-                ),
-                None if !task.result().exists() => {
-                    bail!("{record} has no result, and its copy no longer exists")
-                }
-                _ => ResultState::Ready,
-            }
-        }
-        _ if task.result().exists() => ResultState::Ready,
-        _ => ResultState::Unstarted,
-    };
-    if matches!(state, ResultState::Unstarted) {
+    let undelivered = record_of(&task)?.filter(|record| record.undelivered().next().is_some());
+    let state = if task.is_fetched {
+        ResultState::Fetched
+    } else if task.result().exists() {
+        ResultState::Ready
+    } else if let Some(record) = undelivered {
+        let Some(vmid) = record.vmid().filter(|_| record.kept.is_some()) else {
+            bail!("{record} has no result, and its copy no longer exists");
+        };
+        bail!(
+            "{record} has no result, but its work is in {WORK_TREE} in CT {vmid}; see `agentguard runs show {}`",
+            record.number
+        );
+    } else {
         task.remove_input();
-    }
+        ResultState::Unstarted
+    };
     Ok(TaskResult { task, state })
 }
 

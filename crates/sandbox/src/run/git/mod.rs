@@ -34,7 +34,8 @@ const HAS_OTHER_WORK: u8 = 3;
 const COLLECT_ATTEMPTS: u32 = 5;
 const GIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// Returns the path in the copy whose changes an output delivers.
+/// Returns the guest path whose changes an output preserves: the whole work tree for a task's
+/// result, and otherwise the output itself.
 pub fn covered_by(output: &OsString) -> OsString {
     if output == RESULT {
         WORK_TREE.into()
